@@ -1,0 +1,77 @@
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "../bounds.h"
+#include "../kernels.h"
+#include "parallel.h"
+
+namespace pymask::cpu {
+namespace {
+
+// Lines are copied out this many at a time, so that a transposed input is read in cache lines.
+constexpr int64_t kLinesAtOnce = 64;
+
+int32_t list_line(const uint8_t* states, int32_t length, TileState wanted, int32_t* indices) {
+  constexpr int32_t kChunk = 64;
+  const auto count = [&](int32_t begin, int32_t end) {
+    int32_t found = 0;
+    for (int32_t tile = begin; tile < end; ++tile) found += states[tile] == wanted;
+    return found;
+  };
+  const int32_t total = count(0, length);
+  int32_t *used = indices, *unused = indices + total;
+  for (int32_t begin = 0, end; begin < length; begin = end) {
+    end = begin + lesser(kChunk, length - begin);
+    const int32_t found = count(begin, end);
+    if (found == 0 || found == end - begin) {
+      int32_t*& next = found ? used : unused;
+      std::iota(next, next + (end - begin), begin);
+      next += end - begin;
+    } else {
+      for (int32_t tile = begin; tile < end; ++tile) {
+        *(states[tile] == wanted ? used++ : unused++) = tile;
+      }
+    }
+  }
+  return total;
+}
+
+}  // namespace
+
+void block_lists(const ListJob& job) {
+  const int64_t length = job.length, line_bytes = length * int64_t(sizeof(int32_t));
+  prefer_huge_pages(job.mixed_indices, job.samples * job.lines * line_bytes);
+  prefer_huge_pages(job.full_indices, job.samples * job.lines * line_bytes);
+  // The extra cache line keeps power-of-two lengths from mapping every line to one cache set.
+  const int64_t pitch = length + 64;
+  for_each_piece(job.samples, job.lines, 2 * line_bytes, [&](int64_t sample, Span lines) {
+    std::vector<uint8_t> copies(lesser(kLinesAtOnce, lines.end - lines.begin) * pitch);
+    uint8_t* const copy = copies.data();
+    const int64_t line_stride = job.line_stride, tile_stride = job.tile_stride;
+    for (int64_t first = lines.begin; first < lines.end; first += kLinesAtOnce) {
+      const int64_t count = lesser(kLinesAtOnce, lines.end - first);
+      const int64_t flat_line = sample * job.lines + first;
+      const uint8_t* source = job.line(flat_line);
+      if (tile_stride == 1) {
+        for (int64_t i = 0; i < count; ++i) {
+          std::copy_n(source + i * line_stride, length, copy + i * pitch);
+        }
+      } else {
+        for (int64_t tile = 0; tile < length; ++tile) {
+          for (int64_t i = 0; i < count; ++i) {
+            copy[i * pitch + tile] = source[i * line_stride + tile * tile_stride];
+          }
+        }
+      }
+      for (int64_t i = 0, line = flat_line; i < count; ++i, ++line) {
+        const uint8_t* states = copy + i * pitch;
+        job.mixed_counts[line] =
+            list_line(states, length, kMixed, job.mixed_indices + line * length);
+        job.full_counts[line] = list_line(states, length, kFull, job.full_indices + line * length);
+      }
+    }
+  });
+}
+
+}  // namespace pymask::cpu

@@ -1,0 +1,96 @@
+"""One-call masks for modeling code."""
+
+import torch
+from torch import Tensor
+
+from . import _checks, _dense
+from ._checks import INT64_MAX, MAX_OFFSET, integer
+from ._formula import Formula, Leaf, Pair
+from ._operands import ATTENTION_MASK, PAST_LEN, Operand, TensorLike, is_array, operand
+from ._request import Offset, fit_batch, require_device, resolve
+
+_CAUSAL = Leaf("causal", {})
+
+
+def causal_mask(
+    inputs: Tensor,
+    attention_mask: TensorLike | None = None,
+    *,
+    past_len: Offset = 0,
+    kv_len: int | None = None,
+    kv_offset: int = 0,
+    sliding_window: int | None = None,
+    dtype: torch.dtype = torch.bool,
+    fill: float | None = None,
+    unmask_empty_rows: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """A padded causal `[B, 1, Q, K]` mask for `input_ids` `[B, Q]` or `inputs_embeds` `[B, Q, D]`.
+
+    K is `past_len + Q - kv_offset`, and `attention_mask` covers all `past_len + Q` tokens. For a
+    static cache pass `kv_len`; `past_len` may then be a tensor.
+
+    >>> causal_mask(torch.zeros(1, 2), [[0, 1, 1]], past_len=1).int()
+    tensor([[[[0, 1, 0],
+              [0, 1, 1]]]], dtype=torch.int32)
+    """
+    if not isinstance(inputs, Tensor):
+        raise TypeError(f"inputs must be a tensor, got {_checks.describe(inputs)}")
+    shape, device = inputs.shape, inputs.device
+    if len(shape) not in (2, 3):
+        raise ValueError(f"inputs must be [B, Q] or [B, Q, D], got shape {list(shape)}")
+    batch, q_len = shape[0], shape[1]
+    hidden = _checks.hidden_value(fill, _checks.mask_dtype(dtype))
+
+    formula: Formula = _CAUSAL
+    if sliding_window is not None:
+        size = integer("sliding_window", sliding_window, 1, INT64_MAX, ". Use None for no window")
+        formula = Leaf("sliding_window", {"size": size, "sinks": 0})
+    valid = None if attention_mask is None else operand(ATTENTION_MASK, attention_mask)
+    if valid is not None:
+        formula = Pair(formula, Leaf("padding", {"valid": valid}), True)
+        require_device(formula.operands, device, "inputs")
+
+    past: int | Operand
+    if kv_len is not None and is_array(past_len):
+        past = operand(PAST_LEN, past_len)
+        require_device((past,), device, "inputs")
+    elif isinstance(past_len, Tensor) and not torch.jit.is_tracing():
+        raise ValueError(f"past_len must be an int unless kv_len is given, got {_checks.describe(past_len)}")
+    else:
+        past = integer("past_len", past_len, 0, MAX_OFFSET)
+        if kv_len is None:
+            kv_len = _dynamic_cache_length(past + q_len, kv_offset, valid)
+
+    request = resolve(formula, q_len, kv_len, past, None, kv_offset, device, backend)
+    fit_batch(request, batch, "inputs")
+    return _dense.write(request, batch, dtype, hidden, _checks.flag("unmask_empty_rows", unmask_empty_rows))
+
+
+def _dynamic_cache_length(tokens: int, kv_offset: int, valid: Operand | None) -> int:
+    if valid is not None and valid.tensor.shape[-1] != tokens:
+        raise ValueError(
+            f"attention_mask must cover past_len + Q = {tokens} tokens, got {valid.tensor.shape[-1]}. "
+            "For a static cache, pass kv_len"
+        )
+    return tokens - integer("kv_offset", kv_offset, 0, tokens)
+
+
+def padding_mask(
+    attention_mask: TensorLike,
+    q_len: int = 1,
+    *,
+    dtype: torch.dtype = torch.bool,
+    fill: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """A `[B, 1, q_len, K]` mask that hides padded keys, for encoders and cross-attention.
+
+    >>> padding_mask([[1, 1, 0]], dtype=torch.float16)
+    tensor([[[[     0.,      0., -65504.]]]], dtype=torch.float16)
+    """
+    valid = operand(ATTENTION_MASK, attention_mask)
+    hidden = _checks.hidden_value(fill, _checks.mask_dtype(dtype))
+    formula = Leaf("padding", {"valid": valid})
+    request = resolve(formula, q_len, valid.tensor.shape[-1], None, None, 0, None, backend)
+    return _dense.write(request, request.batch, dtype, hidden)

@@ -1,0 +1,74 @@
+"""Takes many slices of one tensor with a backward pass that stays linear in its length.
+
+Autograd would give each slice a full-size gradient. Here the slices form a chain, and one buffer
+travels back along it, collecting each slice's gradient as soon as that is ready.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Slicer:
+    """Slices `[B, H, L, D]` along L."""
+
+    def __init__(self, source: Tensor) -> None:
+        self._source = source.detach() if torch.is_grad_enabled() and source.requires_grad else source
+        self._link: Tensor | None = None if self._source is source else _Start.apply(source)
+
+    def take(self, spans: tuple[range, ...]) -> Tensor:
+        if self._link is None:
+            return _gather(self._source, spans)
+        taken: Tensor
+        self._link, taken = _Take.apply(self._link, self._source, spans)
+        return taken
+
+
+def _gather(source: Tensor, spans: tuple[range, ...]) -> Tensor:
+    pieces = [source[:, :, span.start : span.stop] for span in spans]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=2)
+
+
+def _new_link(like: Tensor) -> Tensor:
+    """It holds no data. Its gradient is the buffer, in float32 or better since sinks sum many tiles."""
+    return like.new_zeros((), dtype=torch.promote_types(like.dtype, torch.float32)).expand(like.shape)
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(source: Tensor) -> Tensor:
+        return _new_link(source)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.dtype = inputs[0].dtype
+
+    @staticmethod
+    def backward(ctx: Any, buffer: Tensor) -> Tensor:
+        return buffer.to(ctx.dtype)
+
+
+class _Take(torch.autograd.Function):
+    @staticmethod
+    def forward(link: Tensor, source: Tensor, spans: tuple[range, ...]) -> tuple[Tensor, Tensor]:
+        return _new_link(link), _gather(source, spans)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, tuple[range, ...]], output: Any) -> None:
+        link, _, ctx.spans = inputs
+        ctx.shape, ctx.dtype = link.shape, link.dtype
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(
+        ctx: Any, buffer: Tensor | None, gradient: Tensor | None
+    ) -> tuple[Tensor | None, None, None]:
+        if gradient is not None:
+            if buffer is None:
+                buffer = gradient.new_zeros(ctx.shape, dtype=ctx.dtype)
+            for span, piece in zip(
+                ctx.spans, gradient.split([len(span) for span in ctx.spans], 2), strict=True
+            ):
+                buffer[:, :, span.start : span.stop].add_(piece)
+        return buffer, None, None

@@ -1,0 +1,281 @@
+"""Random masks and geometries, each with an answer worked out in plain Python integers."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from hypothesis import strategies
+
+import pymask as pm
+
+INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+DTYPES = [torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+SIGNED = [torch.int64, torch.int64, torch.int32, torch.int16]
+VALID_DTYPES = [*DTYPES, *SIGNED, torch.uint8, torch.int8]
+KINDS = (
+    *("full", "causal", "sliding_window", "window", "valid", "lengths", "ids", "position_ids", "cu_seqlens"),
+    *("groups", "chunked", "block_causal", "prefix", "dilated", "tree"),
+)
+BAND_KINDS = ("causal", "sliding_window", "window", "valid", "lengths", "prefix")
+
+# Hypothesis draws a seed, since drawing each entry of each tensor would be most of the run.
+seeds = strategies.integers(0, 2**32).map(random.Random)
+
+
+def rows_of(mask):
+    """One sample's mask as words of 1 (seen) and 0."""
+    seen = mask if mask.dtype is torch.bool else mask == 0
+    return " ".join("".join(str(int(cell)) for cell in row) for row in seen[0, 0].tolist())
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.shape, actual.device) == (expected.dtype, expected.shape, expected.device)
+    as_bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
+    assert torch.equal(actual.view(as_bits), expected.view(as_bits))
+
+
+@dataclass
+class Case:
+    mask: pm.Mask
+    geometry: dict
+    batch: int
+    sees: object  # sees(sample, q, k)
+    queries: list
+    keys: list
+
+    def dense(self, **options):
+        return self.mask.to_dense(**self.geometry, **options)
+
+    def expected(self):
+        cells = [
+            [[self.sees(sample, q, k) for k in self.keys[sample]] for q in self.queries[sample]]
+            for sample in range(self.batch)
+        ]
+        shape = (self.batch, 1, self.geometry["q_len"], self.geometry["kv_len"])
+        return torch.tensor(cells, dtype=torch.bool).reshape(shape)
+
+
+def random_case(rng, device="cpu", longest=70, shortest=0):
+    return _Generator(rng, device, longest, shortest).case()
+
+
+class _Generator:
+    def __init__(self, rng, device, longest, shortest):
+        self.rng, self.device = rng, device
+        self.batch = rng.choice([1, 1, 2, 3])
+        self.kv_len = rng.choice([shortest, 1, *(rng.randint(shortest, longest) for _ in range(14))])
+        self.q_len = rng.choice(
+            [shortest, 1, *[self.kv_len] * 7, *(rng.randint(1, longest) for _ in range(7))]
+        )
+        self.kv_offset = rng.choice([0, 0, 0, 0, rng.randint(-3, 40)])
+        self.tokens = max(0, self.kv_offset + self.kv_len + rng.choice([0, 0, 3]))
+
+    def case(self):
+        rng, batch, q_len = self.rng, self.batch, self.q_len
+        geometry = {"q_len": q_len, "kv_len": self.kv_len, "kv_offset": self.kv_offset, "device": self.device}
+        first_keys = [self.kv_offset] * batch
+        if rng.random() < 0.1:
+            geometry["kv_offset"], first_keys = self.per_sample(lambda: rng.randint(-3, 40))
+        first_queries = [first + self.kv_len - q_len for first in first_keys]
+        style = rng.choice(["default", "default", "default", "int", "tensor", "indices"])
+        if style == "int":
+            geometry["q_offset"] = rng.choice([0, self.place()])
+            first_queries = [geometry["q_offset"]] * batch
+        elif style == "tensor":
+            geometry["q_offset"], first_queries = self.per_sample(self.place)
+        queries = [range(first, first + q_len) for first in first_queries]
+        if style == "indices":
+            geometry["q_indices"], queries = self.per_token(lambda: [self.place() for _ in range(q_len)])
+        if style in ("tensor", "indices") and rng.random() < 0.3:
+            self.tokens = rng.randint(0, self.tokens)  # only int offsets insist on a long enough tensor
+        if rng.random() < 0.3:
+            mask, sees = self.band()
+        else:
+            mask, sees = self.formula(rng.choice([1, 1, 2, 2, 3, 3, 4, 6, 16]), None)
+        return Case(mask, geometry, batch, sees, queries, [range(k, k + self.kv_len) for k in first_keys])
+
+    def place(self):
+        return self.rng.randint(-2, self.tokens + 2)
+
+    def size(self):
+        return self.rng.choice(
+            [1, 2, 3, 32, 64, INT64_MAX, *(self.rng.randint(1, self.tokens + 1) for _ in range(6))]
+        )
+
+    def tensor(self, values, dtype):
+        tensor = torch.tensor(values, dtype=dtype, device=self.device)
+        layout = self.rng.choice(["plain", "plain", "sliced", "transposed"])
+        if layout == "sliced" and tensor.dim():
+            return torch.stack([torch.ones_like(tensor), tensor], dim=-1)[..., 1]
+        return tensor.t().contiguous().t() if layout == "transposed" else tensor
+
+    def per_sample(self, make):
+        if self.rng.random() < 0.4:
+            value = make()
+            return self.tensor(self.rng.choice([value, [value]]), torch.int64), [value] * self.batch
+        values = [make() for _ in range(self.batch)]
+        return self.tensor(values, self.rng.choice(SIGNED)), values
+
+    def per_token(self, make, dtypes=SIGNED):
+        shared = self.rng.random() < 0.4
+        rows = [make()] * self.batch if shared else [make() for _ in range(self.batch)]
+        extreme = any(abs(value) > 2**14 for row in rows for value in row)
+        dtype = torch.int64 if extreme else self.rng.choice(dtypes)
+        return self.tensor(self.rng.choice([rows[0], rows[:1]]) if shared else rows, dtype), rows
+
+    def runs(self, run):
+        """One value for each token, from runs that `run(number, length)` makes."""
+        values, longest = [], self.rng.choice([1, 5, self.tokens // 2 + 1, self.tokens + 1])
+        while len(values) < self.tokens:
+            values += run(len(values), self.rng.randint(1, longest))
+        return values[: self.tokens]
+
+    def ids(self):
+        choices = self.rng.choice([None, None, [-1, 0, 1, 2], [INT64_MIN, INT64_MAX, INT64_MAX - 1, 0]])
+        return self.runs(lambda start, length: [self.rng.choice(choices or [start])] * length)
+
+    def position_ids(self):
+        starts = self.rng.choice([[0], [0], [0, -2, 5], [INT64_MIN, INT64_MAX - 1, 0]])
+
+        def run(_, length):
+            first = self.rng.choice(starts)
+            return [(first + i - INT64_MIN) % 2**64 + INT64_MIN for i in range(length)]
+
+        return self.runs(run)
+
+    def band(self):
+        parts = [self.leaf(self.rng.choice(BAND_KINDS), None) for _ in range(self.rng.randint(1, 3))]
+        mask = pm.full()
+        for part, _ in parts:
+            mask &= part
+        return mask, lambda *cell: all(sees(*cell) for _, sees in parts)
+
+    def formula(self, patterns, at):
+        rng = self.rng
+        positions = None
+        if rng.random() < 0.15:
+            positions, at = self.per_token(self.position_ids)
+        if patterns == 1:
+            mask, sees = self.leaf(rng.choice(KINDS), at)
+        else:
+            split = rng.choice([1, patterns - 1, rng.randint(1, patterns - 1)])
+            (left, left_sees), (right, right_sees) = (
+                self.formula(split, at),
+                self.formula(patterns - split, at),
+            )
+            if rng.random() < 0.55:
+                mask, sees = left & right, lambda *cell: left_sees(*cell) and right_sees(*cell)
+            else:
+                mask, sees = left | right, lambda *cell: left_sees(*cell) or right_sees(*cell)
+        mask = mask if positions is None else mask.at(positions)
+        return (~mask, lambda *cell: not sees(*cell)) if rng.random() < 0.15 else (mask, sees)
+
+    def leaf(self, kind, at):
+        mask, sees = getattr(self, f"_{kind}")()
+        if at is None or kind not in (
+            "causal",
+            "sliding_window",
+            "window",
+            "chunked",
+            "block_causal",
+            "prefix",
+            "dilated",
+        ):
+            return mask, sees
+        if kind == "prefix":
+            return mask, lambda b, q, k: self.has(k) and sees(b, None, at[b][k])
+        return mask, lambda b, q, k: self.has(q, k) and sees(b, at[b][q], at[b][k])
+
+    def has(self, *places):
+        return all(0 <= place < self.tokens for place in places)
+
+    def _full(self):
+        return pm.full(), lambda b, q, k: True
+
+    def _causal(self):
+        return pm.causal(), lambda b, q, k: k <= q
+
+    def _sliding_window(self):
+        size, sinks = self.size(), self.rng.choice([0, 0, self.size()])
+        return pm.sliding_window(size, sinks=sinks), lambda b, q, k: k <= q and (k > q - size or k < sinks)
+
+    def _window(self):
+        left, right = (self.rng.choice([None, 0, self.size(), self.size()]) for _ in range(2))
+        return pm.window(left=left, right=right), (
+            lambda b, q, k: (left is None or q - left <= k) and (right is None or k <= q + right)
+        )
+
+    def _valid(self):
+        ones = self.rng.choice([0.5, 0.8, 1])
+        valid, rows = self.per_token(
+            lambda: self.runs(lambda _, n: [int(self.rng.random() < ones)] * n), VALID_DTYPES
+        )
+        if valid.is_floating_point() and self.rng.random() < 0.5:
+            valid = valid.masked_fill(valid == 0, -0.0)
+        return pm.padding(valid), lambda b, q, k: self.has(k) and rows[b][k] != 0
+
+    def _lengths(self):
+        lengths, values = self.per_sample(self.place)
+        return pm.padding(lengths=lengths), lambda b, q, k: k < values[b]
+
+    def _ids(self):
+        ids, rows = self.per_token(self.ids)
+        return pm.documents(ids), lambda b, q, k: self.has(q, k) and rows[b][q] == rows[b][k]
+
+    def _position_ids(self):
+        position_ids, rows = self.per_token(self.position_ids)
+
+        def sees(b, q, k):
+            return self.has(q, k) and all(
+                rows[b][i + 1] == rows[b][i] + 1 for i in range(min(q, k), max(q, k))
+            )
+
+        return pm.documents(position_ids=position_ids), sees
+
+    def _cu_seqlens(self):
+        ends = sorted([0, *(max(0, self.place()) for _ in range(self.rng.randint(0, 6)))])
+        mask = pm.documents(cu_seqlens=self.tensor(ends, self.rng.choice(SIGNED)))
+        return mask, lambda b, q, k: any(
+            a <= q < z and a <= k < z for a, z in zip(ends, ends[1:], strict=False)
+        )
+
+    def _groups(self):
+        ids, rows = self.per_token(self.ids)
+        return pm.groups(ids), lambda b, q, k: self.has(q, k) and rows[b][q] == rows[b][k] >= 0
+
+    def _chunked(self):
+        size = self.size()
+        return pm.chunked(size), lambda b, q, k: q // size == k // size
+
+    def _block_causal(self):
+        size = self.size()
+        return pm.block_causal(size), lambda b, q, k: k // size <= q // size
+
+    def _prefix(self):
+        if self.rng.random() < 0.5:
+            length = self.size()
+            return pm.prefix(length), lambda b, q, k: k < length
+        lengths, values = self.per_sample(self.place)
+        return pm.prefix(lengths), lambda b, q, k: k < values[b]
+
+    def _dilated(self):
+        step = self.size()
+        return pm.dilated(step), lambda b, q, k: (q - k) % step == 0
+
+    def _tree(self):
+        rng = self.rng
+        start = rng.randint(0, self.tokens)
+        count, chain = rng.choice([self.tokens - start, rng.randint(0, self.tokens)]), rng.choice([0, 0.7, 1])
+        parents, rows = self.per_token(
+            lambda: [i - 1 if rng.random() < chain else rng.randint(-1, i - 1) for i in range(count)]
+        )
+
+        def sees(b, q, k):
+            if q < start or k < start:
+                return k <= q < start + count
+            node = q - start if q < start + count else -1
+            while node > k - start:
+                node = rows[b][node]
+            return node == k - start
+
+        return pm.tree(parents, start=start), sees

@@ -1,0 +1,91 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import pymask
+import simulator as simulator_package
+from pymask import _backend
+
+REQUIRE_CUDA = os.environ.get("PYMASK_REQUIRE_CUDA") == "1"
+
+# A fixed seed by default; PYMASK_TEST_EXAMPLES runs more, and fresh ones.
+_examples = os.environ.get("PYMASK_TEST_EXAMPLES")
+settings.register_profile(
+    "pymask",
+    max_examples=int(_examples or 200),
+    derandomize=_examples is None,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("pymask")
+
+
+def pytest_configure():
+    if not pymask.build_info()["native"]:
+        raise pytest.UsageError(f"the tests need pymask._C, but {_backend.import_problem}")
+    if REQUIRE_CUDA and not (torch.cuda.is_available() and pymask.build_info()["cuda"]):
+        raise pytest.UsageError("PYMASK_REQUIRE_CUDA=1 needs a GPU and a build with CUDA kernels")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    if simulator_package.SANITIZED:
+        _backend.extension = simulator_package.load().extension
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if REQUIRE_CUDA and report.skipped and item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped under PYMASK_REQUIRE_CUDA=1: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    # A silent fallback would let a kernel's test pass without the kernel.
+    monkeypatch.setenv("PYMASK_BACKEND", "native")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def simulator(monkeypatch):
+    """Runs the CUDA sources, on the CPU, in place of the CPU kernels."""
+    loaded = simulator_package.load()
+    loaded.reset()
+    monkeypatch.setattr(_backend, "extension", loaded)
+    return loaded
+
+
+_CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["cpu", _CUDA])
+def device(request):
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture(params=["cpu", pytest.param("simulated", marks=pytest.mark.toolchain), _CUDA])
+def kernel_device(request):
+    """Like `device`, and once more with the CUDA sources on the CPU."""
+    if request.param == "simulated":
+        request.getfixturevalue("simulator")
+    return torch.empty(0, device=request.param.replace("simulated", "cpu")).device
+
+
+@pytest.fixture(params=["native", "python"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch._dynamo.reset()
+    yield
+    torch._dynamo.reset()

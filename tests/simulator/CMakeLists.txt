@@ -1,0 +1,23 @@
+# The whole extension, with its .cu files compiled as C++ against the fakes in this folder.
+cmake_minimum_required(VERSION 3.24)
+project(pymask_simulator LANGUAGES CXX)
+
+set(PYMASK_SOURCE "" CACHE PATH "The csrc folder to build")
+option(PYMASK_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+include(${PYMASK_SOURCE}/extension.cmake)
+pymask_add_extension(_C simulated)
+set_source_files_properties(${PYMASK_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
+target_sources(_C PRIVATE ${PYMASK_CUDA_SOURCES} fakes.cpp grid.cpp)
+target_include_directories(_C PRIVATE .)
+target_compile_options(_C PRIVATE -Wno-unknown-pragmas -fcf-protection=none -fno-strict-aliasing)
+target_link_options(_C PRIVATE LINKER:--wrap=dlopen LINKER:--wrap=dlsym)
+# The installed extension takes AVX2 on most machines, so this one tests the other path.
+target_compile_definitions(_C PRIVATE PYMASK_BASELINE_ONLY)
+
+if(PYMASK_SANITIZE)
+  target_compile_options(_C PRIVATE -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(_C PRIVATE -fsanitize=address,undefined)
+else()
+  target_compile_options(_C PRIVATE -O2)
+endif()

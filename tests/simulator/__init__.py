@@ -1,0 +1,106 @@
+"""Builds and loads the extension with its CUDA sources compiled for the CPU."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pybind11
+import torch
+from filelock import FileLock
+
+HERE = Path(__file__).parent
+# tools/plant_faults.py points this at an altered copy.
+TREE = Path(os.environ.get("PYMASK_SIMULATED_TREE", HERE.parents[1]))
+SANITIZED = os.environ.get("PYMASK_SANITIZED") == "1"
+
+
+class Controls(ctypes.Structure):
+    """Mirrors controls.h."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("seed", "first_blocks", "last_blocks"),
+            *("driver_error", "image_error", "launch_error", "torch_error"),
+            *("blocks", "vector_stores", "scattered_stores"),
+        )
+    )
+
+
+def build(sanitized):
+    folder = TREE / "build" / f"simulator-{sys.implementation.cache_tag}{'-sanitized' * sanitized}"
+    folder.mkdir(parents=True, exist_ok=True)
+    options = {
+        "PYMASK_SOURCE": TREE / "csrc",
+        "PYMASK_SANITIZE": sanitized,
+        "PYMASK_WERROR": os.environ.get("PYMASK_WERROR") == "1",
+        "Python_EXECUTABLE": sys.executable,
+        "pybind11_DIR": pybind11.get_cmake_dir(),
+    }
+    environment = {
+        **os.environ,
+        "LD_PRELOAD": "",
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    configure = ["cmake", "-S", HERE, "-B", folder, "-GNinja", *(f"-D{k}={v}" for k, v in options.items())]
+    with FileLock(folder / "lock"):
+        for command in (configure, ["cmake", "--build", folder]):
+            subprocess.run(command, env=environment, check=True)
+    return folder / f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
+
+
+class OnGpu:
+    """A CPU tensor that tells the extension that it is on a GPU."""
+
+    is_cpu, is_cuda = False, True
+
+    def __init__(self, tensor, index):
+        self._tensor, self._index = tensor, index
+
+    def get_device(self):
+        return self._index
+
+    def __getattr__(self, name):
+        return getattr(self._tensor, name)
+
+
+class Simulator:
+    """Stands in for pymask._C, and sends every kernel's tensors to the CUDA code."""
+
+    def __init__(self):
+        path = build(SANITIZED)
+        spec = importlib.util.spec_from_file_location("simulated._C", path)
+        self.extension = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(self.extension)
+        self._library = ctypes.CDLL(str(path))
+        self._library.take_events.restype = ctypes.c_char_p
+        self.controls = Controls.in_dll(self._library, "controls")
+        self.reset()
+
+    def reset(self):
+        ctypes.memset(ctypes.byref(self.controls), 0, ctypes.sizeof(Controls))
+        self.device_index = 0
+        self.take_events()
+
+    def take_events(self):
+        return self._library.take_events().decode().splitlines()
+
+    def _moved(self, argument):
+        if isinstance(argument, list):
+            return [self._moved(item) for item in argument]
+        on_cpu = isinstance(argument, torch.Tensor) and argument.is_cpu
+        return OnGpu(argument, self.device_index) if on_cpu else argument
+
+    def __getattr__(self, name):
+        attribute = getattr(self.extension, name)
+        if name not in ("dense", "tile_states", "block_lists", "tree_ranks"):
+            return attribute
+        return lambda *arguments: attribute(*map(self._moved, arguments))
+
+
+load = functools.cache(Simulator)
