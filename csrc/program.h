@@ -153,6 +153,7 @@ enum class Relation : uint8_t {
   kValid,     // data[sample, k] != 0
   kSegment,   // no boundary in data separates q from k
   kPreorder,  // k <= q, once the tokens from position a on are ranked by data
+  kFromZero,  // q >= 0
   kCount
 };
 
@@ -262,6 +263,8 @@ PYMASK_SHARED Interval accepted_keys(const Program& program, const Step& step, i
       return {INT64_MIN, lesser(q, step.a - 1)};
     case Relation::kGroup:
       return q >= 0 ? Interval{q, q} : nothing();
+    case Relation::kFromZero:
+      return q >= 0 ? everything() : nothing();
     case Relation::kSegment:
       return segment_of(program.views[step.data], q);
     case Relation::kPreorder:

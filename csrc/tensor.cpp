@@ -43,6 +43,10 @@ py::object call(py::handle object, PyObject* name) {
   return checked(PyObject_CallMethodNoArgs(object.ptr(), name));
 }
 
+int64_t item(const py::tuple& integers, int index) {
+  return py::handle(PyTuple_GetItem(integers.ptr(), index)).cast<int64_t>();
+}
+
 uintptr_t end_address(const Tensor& tensor) {
   uintptr_t end = reinterpret_cast<uintptr_t>(tensor.data) + tensor.width;
   for (int i = 0; i < tensor.rank; ++i) end += uintptr_t(tensor.sizes[i] - 1) * tensor.strides[i];
@@ -97,12 +101,12 @@ Tensor::Tensor(py::handle object, const char* argument) : name(argument) {
   if (shape.size() > 4) refuse(name, "must have at most 4 dimensions");
   rank = int(shape.size());
   for (int i = 0; i < rank; ++i) {
-    sizes[i] = py::handle(PyTuple_GET_ITEM(shape.ptr(), i)).cast<int64_t>();
+    sizes[i] = item(shape, i);
     if (sizes[i] > kMaxLength) refuse(name, "must have no size above 2**31 - 1");
   }
   // torch puts no bound on a stride that is never used.
   for (int i = 0; i < rank; ++i) {
-    strides[i] = sizes[i] > 1 && !empty() ? steps[i].cast<int64_t>() * width : 0;
+    strides[i] = sizes[i] > 1 && !empty() ? item(steps, i) * width : 0;
   }
 
   data = reinterpret_cast<char*>(call(object, names.data_ptr).cast<uintptr_t>());

@@ -3,6 +3,16 @@ from torch import Tensor
 cuda_archs: str
 
 def dense(out: Tensor, tensors: list[Tensor], code: list[int], hidden: int, unmask: bool, /) -> None: ...
+def padded_window(
+    out: Tensor,
+    valid: Tensor,
+    left: int | None,
+    right: int | None,
+    q_offset: int,
+    kv_offset: int,
+    hidden: int,
+    /,
+) -> bool: ...
 def tile_states(
     out: Tensor, tensors: list[Tensor], code: list[int], q_len: int, kv_len: int, rows: int, columns: int, /
 ) -> None: ...

@@ -14,7 +14,7 @@ from ._mask import Mask
 from ._operands import DOCUMENT_IDS, Operand, TensorLike
 from ._plan import Plan, Tile, plan
 from ._proofs import shortcut
-from ._request import Offset, Request, fit_batch, require_device, resolve
+from ._request import Offset, Request, fit_batch, resolve
 from ._sdpa import sdpa_tensor
 from ._slicing import Slicer
 
@@ -46,9 +46,16 @@ def attention(
         raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
     if scale is not None:
         scale = _checks.real("scale", scale)
-    require_device(mask._formula.operands, query.device, "query")
     request = resolve(
-        mask._formula, query.shape[2], key.shape[2], q_offset, q_indices, kv_offset, query.device, "auto"
+        mask._formula,
+        query.shape[2],
+        key.shape[2],
+        q_offset,
+        q_indices,
+        kv_offset,
+        None,
+        "auto",
+        beside=("query", query),
     )
     fit_batch(request, query.shape[0], "query")
     return Attender(request)(query, key, value, scale=scale, dropout_p=dropout_p, enable_gqa=bool(enable_gqa))
@@ -56,7 +63,7 @@ def attention(
 
 def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(tensor, Tensor) or tensor.dtype not in _checks.LOWEST:
+        if not isinstance(tensor, Tensor) or tensor.dtype not in _checks.FLOATS:
             raise TypeError(f"{name} must be a floating tensor, got {_checks.describe(tensor)}")
         if tensor.dim() != 4:
             raise ValueError(f"{name} must be [B, H, L, D], got shape {list(tensor.shape)}")
@@ -68,7 +75,8 @@ def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
     heads_fit = shape[1] == heads or shape[1] == 1 or (enable_gqa and shape[1] > 0 and heads % shape[1] == 0)
     if (shape[0] != batch and shape[0] != 1) or not heads_fit or shape[3] != size:
         raise ValueError(
-            f"key must be [{batch}, {heads}, K, {size}], or have fewer heads with enable_gqa, got {list(shape)}"
+            f"key must be [{batch}, {heads}, K, {size}], or have fewer heads with enable_gqa, "
+            f"got {list(shape)}"
         )
     if value.shape[:3] != shape[:3]:
         raise ValueError(
@@ -102,8 +110,8 @@ class Attender:
             *(tensor.expand(batch, -1, -1, -1).split(1) for tensor in (query, key, value)), strict=True
         )
         outputs = [
-            self._tiled(*tensors, sample, self._plan.tiles[sample], options)
-            for sample, tensors in enumerate(samples)
+            self._tiled(queries, keys, values, sample, self._plan.tiles[sample], options)
+            for sample, (queries, keys, values) in enumerate(samples)
         ]
         return _concatenate(outputs, 0, query)
 

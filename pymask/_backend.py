@@ -16,7 +16,9 @@ _BACKENDS = ("auto", "native", "python")
 
 import_problem = ""
 if TYPE_CHECKING:
-    from . import _C as extension
+    from . import _C
+
+    extension = _C
 else:
     try:
         extension = importlib.import_module("._C", __package__)
@@ -35,6 +37,10 @@ def build_info() -> dict[str, Any]:
     """What this install contains. It does not initialise CUDA."""
     archs = [] if import_problem else extension.cuda_archs.split()
     return {"version": __version__, "native": not import_problem, "cuda": bool(archs), "cuda_archs": archs}
+
+
+def is_known_to_work(gpu: int) -> bool:
+    return _cuda_problems.get(gpu) == ""
 
 
 def uses_native(backend: object, device: torch.device, aten_only: bool) -> bool:

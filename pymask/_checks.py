@@ -1,6 +1,5 @@
 """Limits, and checks of scalar arguments."""
 
-import math
 import numbers
 import operator
 import reprlib
@@ -18,9 +17,7 @@ MAX_OFFSET = 2**60
 MAX_CELLS = 2**40
 MAX_PATTERNS = 16
 
-LOWEST = {
-    dtype: torch.finfo(dtype).min for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-}
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def describe(value: object) -> str:
@@ -77,19 +74,20 @@ def output_size(batch: int, rows: int, columns: int) -> None:
 
 
 def mask_dtype(dtype: object, name: str = "dtype") -> torch.dtype:
-    if isinstance(dtype, torch.dtype) and (dtype is torch.bool or dtype in LOWEST):
+    if isinstance(dtype, torch.dtype) and (dtype is torch.bool or dtype in FLOATS):
         return dtype
     raise TypeError(f"{name} must be torch.bool, float16, bfloat16, float32 or float64, got {dtype!r}")
 
 
 def hidden_value(fill: object, dtype: torch.dtype) -> float:
     """What a hidden cell holds."""
+    # No float here is a global: under dynamic=True, dynamo would make it an input and compile twice.
     if fill is None:
-        return 0.0 if dtype is torch.bool else LOWEST[dtype]
+        return 0.0 if dtype is torch.bool else torch.finfo(dtype).min
     value = real("fill", fill)
     if dtype is torch.bool:
         raise ValueError(f"fill needs a floating dtype, got fill={value} with torch.bool")
-    lowest = LOWEST[dtype]
-    if not (lowest <= value <= -lowest or abs(value) == math.inf):
+    lowest = torch.finfo(dtype).min
+    if not (lowest <= value <= -lowest or abs(value) == float("inf")):
         raise ValueError(f"fill must be infinite or from {lowest} to {-lowest} for {dtype}, got {value}")
     return value

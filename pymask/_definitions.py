@@ -193,6 +193,12 @@ def _dilated(q: Tensor, k: Tensor, step: int) -> Rule:
     return _equal(q % step, k % step)
 
 
+def _from_zero(q: Tensor, k: Tensor) -> Rule:
+    """`q >= 0`. It is private, and always `.at` a table: transformers' bidirectional mask, packed."""
+    counts = q >= 0
+    return lambda cells: cells.query(counts)
+
+
 def _tree(q: Tensor, k: Tensor, parents: Operand, start: int) -> Rule:
     """A key is an ancestor if climbing from the query to the key's depth arrives at it."""
     given = _rows(parents.tensor).long()
@@ -245,4 +251,5 @@ _DEFINITIONS: dict[str, Callable[..., Rule]] = {
     "prefix": _prefix,
     "dilated": _dilated,
     "tree": _tree,
+    "from_zero": _from_zero,
 }

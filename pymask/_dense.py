@@ -23,9 +23,11 @@ def write(
     if not request.native:
         return _fallback.dense(request, batch, dtype, hidden, unmask_empty_rows, out)
     program = Program(request)
-    fill = _ops.dense_kernel if request.mode is PLAIN and out is None else _ops.dense
     if out is None:
         out = torch.empty(batch, 1, request.q_len, request.kv_len, dtype=dtype, device=request.device)
+    elif request.mode is PLAIN:
+        torch.autograd.graph.increment_version(out)  # as the op would
+    fill = _ops.dense_kernel if request.mode is PLAIN else _ops.dense
     fill(out, program.tensors, program.code, hidden, unmask_empty_rows)
     return out
 

@@ -75,7 +75,7 @@ def tile_states(request: Request, states: Tensor, tile_rows: int, tile_columns: 
     spare = states.shape[2] * width - request.kv_len
 
     def in_each_tile(cells: Tensor) -> Tensor:
-        return F.pad(cells.any(1), (0, spare)).unflatten(1, (-1, width)).any(-1).to(torch.uint8)
+        return F.pad(cells.any(1), (0, spare)).reshape(len(cells), -1, width).any(-1).to(torch.uint8)
 
     states.zero_()
     for tile, first in enumerate(range(0, request.q_len, tile_rows)):

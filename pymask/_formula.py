@@ -23,7 +23,7 @@ class Leaf:
         self.at = at
         operands: tuple[Operand, ...] = () if at is None else (at,)
         for value in arguments.values():
-            if isinstance(value, Operand):
+            if type(value) is Operand:
                 operands += (value,)
         self.operands = operands
 
@@ -53,6 +53,8 @@ class Pair:
 
 
 Formula: TypeAlias = Leaf | Not | Pair
+
+CAUSAL, EVERYTHING = Leaf("causal", {}), Leaf("full", {})
 
 
 def negated(formula: Formula) -> Formula:

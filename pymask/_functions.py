@@ -2,14 +2,14 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from . import _checks, _dense
+from . import _checks, _dense, _quick
 from ._checks import INT64_MAX, MAX_OFFSET, integer
-from ._formula import Formula, Leaf, Pair
+from ._formula import CAUSAL, Formula, Leaf, Pair
 from ._operands import ATTENTION_MASK, PAST_LEN, Operand, TensorLike, is_array, operand
-from ._request import Offset, fit_batch, require_device, resolve
-
-_CAUSAL = Leaf("causal", {})
+from ._request import Offset, fit_batch, resolve
+from ._tracing import is_jit_tracing
 
 
 def causal_mask(
@@ -40,29 +40,47 @@ def causal_mask(
     if len(shape) not in (2, 3):
         raise ValueError(f"inputs must be [B, Q] or [B, Q, D], got shape {list(shape)}")
     batch, q_len = shape[0], shape[1]
-    hidden = _checks.hidden_value(fill, _checks.mask_dtype(dtype))
-
-    formula: Formula = _CAUSAL
     if sliding_window is not None:
-        size = integer("sliding_window", sliding_window, 1, INT64_MAX, ". Use None for no window")
-        formula = Leaf("sliding_window", {"size": size, "sinks": 0})
+        sliding_window = integer("sliding_window", sliding_window, 1, INT64_MAX, ". Use None for no window")
+
+    is_usual = fill is None and unmask_empty_rows is False and backend == "auto"
+    if (
+        is_usual
+        and not is_compiling()
+        and type(inputs) is Tensor
+        and type(attention_mask) is Tensor
+        and type(past_len) is int
+        and type(kv_offset) is int
+    ):
+        fits = kv_len is not None or attention_mask.numel() == batch * (past_len + q_len)
+        if fits and attention_mask.device == device:
+            left = None if sliding_window is None else sliding_window - 1
+            columns = past_len + q_len - kv_offset if kv_len is None else kv_len
+            mask = _quick.padded_window(
+                attention_mask, left, 0, batch, q_len, columns, past_len, kv_offset, dtype
+            )
+            if mask is not None:
+                return mask
+
+    hidden = _checks.hidden_value(fill, _checks.mask_dtype(dtype))
+    formula: Formula = CAUSAL
+    if sliding_window is not None:
+        formula = Leaf("sliding_window", {"size": sliding_window, "sinks": 0})
     valid = None if attention_mask is None else operand(ATTENTION_MASK, attention_mask)
     if valid is not None:
         formula = Pair(formula, Leaf("padding", {"valid": valid}), True)
-        require_device(formula.operands, device, "inputs")
 
     past: int | Operand
     if kv_len is not None and is_array(past_len):
         past = operand(PAST_LEN, past_len)
-        require_device((past,), device, "inputs")
-    elif isinstance(past_len, Tensor) and not torch.jit.is_tracing():
+    elif isinstance(past_len, Tensor) and not is_jit_tracing():
         raise ValueError(f"past_len must be an int unless kv_len is given, got {_checks.describe(past_len)}")
     else:
         past = integer("past_len", past_len, 0, MAX_OFFSET)
         if kv_len is None:
             kv_len = _dynamic_cache_length(past + q_len, kv_offset, valid)
 
-    request = resolve(formula, q_len, kv_len, past, None, kv_offset, device, backend)
+    request = resolve(formula, q_len, kv_len, past, None, kv_offset, None, backend, beside=("inputs", inputs))
     fit_batch(request, batch, "inputs")
     return _dense.write(request, batch, dtype, hidden, _checks.flag("unmask_empty_rows", unmask_empty_rows))
 

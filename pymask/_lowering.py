@@ -14,7 +14,9 @@ from ._request import Request
 from ._tracing import surely
 
 # Numbered as in csrc/program.h, which says what each relation tests.
-MERGE, ALWAYS, WINDOW, SINKS, CHUNK, BLOCK, RESIDUE, GROUP, BELOW, VALID, SEGMENT, PREORDER = range(12)
+MERGE, ALWAYS, WINDOW, SINKS, CHUNK, BLOCK, RESIDUE, GROUP, BELOW, VALID, SEGMENT, PREORDER, FROM_ZERO = (
+    range(13)
+)
 PUSH, AND, OR = range(3)
 POSITION, TABLE, SHIFTED = range(3)
 UNBOUNDED = ABSENT = -1
@@ -142,4 +144,5 @@ _LOWERINGS: dict[str, Callable[..., Lowered]] = {
     "prefix": _prefix,
     "dilated": lambda at, step: _one(RESIDUE, at, None, step),
     "tree": _tree,
+    "from_zero": lambda at: _one(FROM_ZERO, at),
 }

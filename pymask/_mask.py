@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from . import _block_mask, _dense, _pictures, _sdpa, _varlen
+from . import _block_mask, _dense, _pictures, _quick, _sdpa, _varlen
 from ._checks import describe
 from ._formula import Formula, Leaf, Not, Pair, at_positions, expression, map_operands, negated
 from ._operands import POSITIONS, Operand, TensorLike, operand
 from ._request import Device, Offset, resolve
+from ._tracing import teach_dynamo_to_invert
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,6 +35,8 @@ class Mask:
         if not isinstance(_formula, (Leaf, Not, Pair)):
             raise TypeError(f"build a Mask with a pattern such as pymask.causal(), got {describe(_formula)}")
         self._formula = _formula
+        if is_dynamo_compiling():
+            teach_dynamo_to_invert()
 
     def __and__(self, other: "Mask") -> "Mask":
         if not isinstance(other, Mask):
@@ -43,6 +47,9 @@ class Mask:
         if not isinstance(other, Mask):
             raise _not_a_mask(other)
         return Mask(Pair(self._formula, other._formula, False))
+
+    # Older dynamo does not derive these.
+    __iand__, __ior__ = __and__, __or__
 
     def __invert__(self) -> "Mask":
         return Mask(negated(self._formula))
@@ -72,7 +79,7 @@ class Mask:
         if isinstance(node, Pair):
             return operator.and_ if node.is_and else operator.or_, (Mask(node.left), Mask(node.right))
         if node.at is not None:
-            return Mask.at, (Mask(Leaf(node.kind, node.arguments)), _as_given(node.at))
+            return operator.methodcaller("at", _as_given(node.at)), (Mask(Leaf(node.kind, node.arguments)),)
         arguments = {name: _as_given(value) for name, value in node.arguments.items()}
         return functools.partial(getattr(pymask, node.kind), **arguments), ()
 
@@ -106,7 +113,23 @@ class Mask:
         """
         if out is not None:
             _dense.check_out(out)
-        request = resolve(self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, device, backend, out)
+        elif (
+            q_indices is None
+            and device is None
+            and fill is None
+            and batch_size is None
+            and unmask_empty_rows is False
+            and backend == "auto"
+            and not is_compiling()
+        ):
+            columns, cell = q_len if kv_len is None else kv_len, torch.bool if dtype is None else dtype
+            mask = _quick.from_formula(self._formula, q_len, columns, q_offset, kv_offset, cell)
+            if mask is not None:
+                return mask
+        beside = None if out is None else ("out", out)
+        request = resolve(
+            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, device, backend, beside
+        )
         return _dense.to_dense(request, dtype, fill, unmask_empty_rows, batch_size, out)
 
     def to_sdpa(

@@ -14,7 +14,7 @@ from ._tracing import surely
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-TensorLike: TypeAlias = Union[Tensor, Sequence[Any], "NDArray[Any]"]  # noqa: UP007
+TensorLike: TypeAlias = Union[Tensor, Sequence[Any], "NDArray[Any]"]
 
 INTEGERS = frozenset(getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 
@@ -74,10 +74,9 @@ def operand(role: Role, value: object) -> Operand:
     shape = tensor.shape
     if len(shape) not in role.ranks:
         raise ValueError(f"{role.name} must be {role.shapes}, got shape {list(shape)}")
-    for size in shape:
-        if surely(size > MAX_LENGTH):
-            raise ValueError(f"{role.name} must have no size above {MAX_LENGTH}, got shape {list(shape)}")
-    return Operand(role, tensor, portable or (not shape and tensor.is_cpu))
+    if surely(tensor.numel() > MAX_LENGTH) and any(surely(size > MAX_LENGTH) for size in shape):
+        raise ValueError(f"{role.name} must have no size above {MAX_LENGTH}, got shape {list(shape)}")
+    return Operand(role, tensor, portable or (len(shape) == 0 and tensor.is_cpu))
 
 
 def is_array(value: object) -> bool:
@@ -98,6 +97,8 @@ def _from_host(role: Role, value: Any) -> Tensor:
             return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
         if len(value) > MAX_LENGTH:
             raise ValueError(f"the limit is {MAX_LENGTH} entries")
+        if len(value) and all(hasattr(row, "tolist") for row in value):  # torch is slow on rows of NumPy
+            value = [row.tolist() for row in value]
         tensor = torch.tensor(value, device="cpu")
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         kind = ValueError if _holds_numbers(value) else TypeError

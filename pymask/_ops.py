@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from . import _backend
-from ._checks import LOWEST, hidden_value
+from ._checks import FLOATS, hidden_value
 
 _library = torch.library.Library("pymask", "DEF")
 
 
-def _bits(value: float, dtype: torch.dtype) -> int:
+def cell_bits(value: float, dtype: torch.dtype) -> int:
     if dtype is torch.float64:
         return int.from_bytes(struct.pack("<d", value), "little")
     single = struct.pack("<f", value)
@@ -27,7 +27,7 @@ def _bits(value: float, dtype: torch.dtype) -> int:
 def dense_kernel(out: Tensor, tensors: list[Tensor], code: list[int], hidden: float, unmask: bool) -> None:
     """The dense op without the dispatcher, which costs as much as a whole decode step."""
     dtype = out.dtype
-    bits = _bits(hidden_value(hidden, dtype), dtype) if dtype in LOWEST else 0
+    bits = cell_bits(hidden_value(hidden, dtype), dtype) if dtype in FLOATS else 0
     _backend.extension.dense(out, tensors, code, bits, unmask)
 
 

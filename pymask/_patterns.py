@@ -2,14 +2,14 @@
 
 from . import _operands as roles
 from ._checks import INT64_MAX, MAX_OFFSET, integer
-from ._formula import Leaf
+from ._formula import CAUSAL, EVERYTHING, Leaf
 from ._mask import Mask
 from ._operands import TensorLike, is_array, operand
 
 
 def full() -> Mask:
     """Every query sees every key."""
-    return Mask(Leaf("full", {}))
+    return Mask(EVERYTHING)
 
 
 def causal() -> Mask:
@@ -20,7 +20,7 @@ def causal() -> Mask:
     ■■·
     ■■■
     """
-    return Mask(Leaf("causal", {}))
+    return Mask(CAUSAL)
 
 
 def sliding_window(size: int, *, sinks: int = 0) -> Mask:
@@ -34,7 +34,8 @@ def sliding_window(size: int, *, sinks: int = 0) -> Mask:
     ■··■■
     """
     size = integer("size", size, 1, INT64_MAX, ". For no window, use pymask.causal()")
-    return Mask(Leaf("sliding_window", {"size": size, "sinks": integer("sinks", sinks, 0, INT64_MAX)}))
+    sinks = integer("sinks", sinks, 0, INT64_MAX)
+    return Mask(Leaf("sliding_window", {"size": size, "sinks": sinks}))
 
 
 def window(*, left: int | None, right: int | None) -> Mask:

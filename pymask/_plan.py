@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._backend import CPU
-from ._formula import Formula, Leaf, Not, Pair, ignores_query, leaves
+from ._formula import EVERYTHING, Formula, Not, Pair, ignores_query, leaves
 from ._request import Request
 from ._tiles import EMPTY, FULL, ceil_div, tile_states
 
@@ -36,7 +36,8 @@ class Costs(NamedTuple):
 # The CPU's were fitted to the benchmarks. A GPU's are estimates, which err towards fewer tiles.
 _CPU_COSTS = Costs(call=1.5e6, extra_rows=48, finest_rows=64)
 _GPU_COSTS = Costs(call=2.5e9, extra_rows=256, finest_rows=512)
-_CALLS_WORTH_A_PLAN = 30
+_READS_FOR_FREE = ("cpu",)
+_CALLS_WORTH_A_PLAN = 80
 _FINEST_KEYS, _MOST_TILES_A_SIDE = 32, 4096
 _NARROWEST_GAP = 128  # skipping fewer keys saves less than gathering the rest costs
 _LARGEST_MASK = 2**25
@@ -56,7 +57,11 @@ def plan(request: Request, batch: int, width: int) -> Plan | None:
     rows = max(costs.finest_rows, ceil_div(request.q_len, _MOST_TILES_A_SIDE))
     keys = _FINEST_KEYS * ceil_div(request.kv_len, _FINEST_KEYS * _MOST_TILES_A_SIDE)
     states = tile_states(surveyed, rows, keys).cpu()
-    used, full = states != EMPTY, (states == FULL) & (surveyed is request)
+    used = states != EMPTY
+    used_tiles = int(used.count_nonzero())
+    if used_tiles > 0.9 * used.numel() and request.batch * request.q_len * request.kv_len <= _LARGEST_MASK:
+        return None
+    full = (states == FULL) & (surveyed is request)
 
     def tiler(samples: int, mask_samples: int) -> _Tiler:
         return _Tiler(request, rows, keys, costs.call / (samples * width), costs.extra_rows, mask_samples)
@@ -65,7 +70,7 @@ def plan(request: Request, batch: int, width: int) -> Plan | None:
     tiles = together.tiles(used.any(0), full.all(0))
     if len(states) > 1:
         joint_cost = batch * sum(map(together.cost, tiles))
-        if int(used.sum()) * min(rows, request.q_len) * keys < 0.8 * joint_cost:
+        if used_tiles * min(rows, request.q_len) * keys < 0.8 * joint_cost:
             each = [apart.tiles(*of_sample) for of_sample in zip(used, full, strict=True)]
             if sum(apart.cost(tile) for of_sample in each for tile in of_sample) < 0.9 * joint_cost:
                 return Plan(each, per_sample=True)
@@ -74,7 +79,7 @@ def plan(request: Request, batch: int, width: int) -> Plan | None:
 
 def _survey(request: Request) -> Request | None:
     """The mask to plan from. For a GPU that is a looser one of sizes alone, where that will do."""
-    if request.device == CPU:
+    if request.device.type in _READS_FOR_FREE:
         return request
     only_padding_is_data = all(ignores_query(leaf) for leaf in leaves(request.formula) if leaf.operands)
     structural = request.has_int_offsets() and only_padding_is_data
@@ -82,18 +87,18 @@ def _survey(request: Request) -> Request | None:
         return request
     if not request.has_int_offsets():
         return None
-    return replace(request, formula=loosened(request.formula), batch=1, device=CPU)
+    return replace(request, formula=_loosened(request.formula), batch=1, device=CPU)
 
 
-def loosened(formula: Formula, negate: bool = False) -> Formula:
+def _loosened(formula: Formula, negate: bool = False) -> Formula:
     """A formula without tensors that sees all that `formula` sees."""
     if isinstance(formula, Pair):
-        return Pair(loosened(formula.left, negate), loosened(formula.right, negate), formula.is_and)
+        return Pair(_loosened(formula.left, negate), _loosened(formula.right, negate), formula.is_and)
     if isinstance(formula, Not):
-        return Not(loosened(formula.inner, not negate))
+        return Not(_loosened(formula.inner, not negate))
     if not formula.operands:
         return formula
-    return Not(Leaf("full", {})) if negate else Leaf("full", {})
+    return Not(EVERYTHING) if negate else EVERYTHING
 
 
 class _Tiler(NamedTuple):

@@ -10,7 +10,7 @@ from . import _backend
 from ._formula import Formula, Leaf, Not
 from ._operands import Operand
 from ._request import Request
-from ._tracing import PLAIN, surely
+from ._tracing import PLAIN, is_jit_tracing, surely
 
 
 class _Region(NamedTuple):
@@ -27,10 +27,10 @@ class _Region(NamedTuple):
 def shortcut(request: Request, allow_sync: bool) -> bool | None:
     """The `is_causal` with which SDPA needs no tensor, or None if it may need one."""
     rows, columns, q, k = request.q_len, request.kv_len, request.q_offset, request.kv_offset
-    if request.kv_shift is not None or torch.jit.is_tracing():
-        return None
     if surely(rows == 0) or surely(columns == 0):
         return False
+    if request.kv_shift is not None or is_jit_tracing():
+        return None
     prover = _Prover(request, allow_sync)
     q_last, k_last, ahead = q + rows - 1, k + columns - 1, k - q
     if prover.verdict(request.formula, _Region(q, q_last, k, k_last, k - q_last, k_last - q)):
@@ -43,7 +43,7 @@ def shortcut(request: Request, allow_sync: bool) -> bool | None:
     return True if prover.verdict(request.formula, below) else None
 
 
-def all_nonzero(request: Request, valid: Tensor, begin: int, end: int) -> bool:
+def _all_nonzero(request: Request, valid: Tensor, begin: int, end: int) -> bool:
     if request.native and request.mode is PLAIN and valid.is_cpu and not valid.is_floating_point():
         return _backend.extension.all_nonzero(valid, begin, end)
     return bool((valid[..., begin:end] != 0).all())
@@ -90,7 +90,7 @@ class _Prover:
             return _decide(bool((given.tensor.long() > region.k_max).all()), False)
         covered = region.k_min >= 0 and region.k_max < given.tensor.shape[-1]
         return _decide(
-            covered and all_nonzero(self.request, given.tensor, region.k_min, region.k_max + 1), False
+            covered and _all_nonzero(self.request, given.tensor, region.k_min, region.k_max + 1), False
         )
 
 

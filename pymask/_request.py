@@ -85,12 +85,13 @@ def resolve(
     kv_offset: object,
     device: object,
     backend: object,
-    out: Tensor | None = None,
+    beside: tuple[str, Tensor] | None = None,
     trusted: bool = False,
 ) -> Request:
     """Validates the arguments that every output shares.
 
-    A `trusted` caller has its own rules for short tensors and odd values.
+    `beside` names a tensor whose device the mask must share. A `trusted` caller has its own rules
+    for short tensors and odd values.
     """
     rows = length("q_len", q_len)
     columns = rows if kv_len is None else length("kv_len", kv_len)
@@ -115,9 +116,9 @@ def resolve(
         if q_shift is not None:
             operands += (q_shift,)
 
-    target = _target_device(operands, device, out)
+    target = _target_device(operands, device, beside)
     tensors = [held.tensor for held in operands]
-    mode = mode_for(tensors if out is None else [*tensors, out])
+    mode = mode_for(tensors if beside is None else [*tensors, beside[1]])
     if target == _META and mode is not PORTABLE:
         mode = TRACED
     native = _backend.uses_native(backend, target, mode is PORTABLE)
@@ -157,7 +158,7 @@ def check_values(held: Operand, scan_natively: bool = False, always: bool = Fals
     check(held.role.name, tensor)
 
 
-def require_device(operands: tuple[Operand, ...], device: torch.device, owner: str) -> None:
+def _require_device(operands: tuple[Operand, ...], device: torch.device, owner: str) -> None:
     for held in operands:
         if not held.portable and held.tensor.device != device:
             raise ValueError(
@@ -165,19 +166,22 @@ def require_device(operands: tuple[Operand, ...], device: torch.device, owner: s
             )
 
 
-def _target_device(operands: tuple[Operand, ...], device: object, out: Tensor | None) -> torch.device:
+def _target_device(
+    operands: tuple[Operand, ...], device: object, beside: tuple[str, Tensor] | None
+) -> torch.device:
     if device is not None:
         target = _concrete_device(device)
-        if out is not None and out.device != target:
-            raise ValueError(f"device must be that of out, {out.device}, got {target}")
+        if beside is not None and beside[1].device != target:
+            raise ValueError(f"device must be that of {beside[0]}, {beside[1].device}, got {target}")
         return target
-    if out is not None:
-        require_device(operands, out.device, "out")
-        return out.device
+    if beside is not None:
+        target = beside[1].device
+        _require_device(operands, target, beside[0])
+        return target
     for held in operands:
         if not held.portable:
             target = held.tensor.device
-            require_device(operands, target, held.role.name)
+            _require_device(operands, target, held.role.name)
             return target
     return torch.empty(0).device
 

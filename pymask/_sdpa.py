@@ -1,6 +1,5 @@
 """Keyword arguments for torch's scaled_dot_product_attention."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +27,7 @@ def sdpa_tensor(request: Request, dtype: torch.dtype) -> Tensor:
         return _dense.write(request, request.batch, dtype, 0.0)
     columns = request.kv_len
     if not request.is_eager() or columns % 8 == 0:
-        return _dense.write(request, request.batch, dtype, -math.inf)
+        return _dense.write(request, request.batch, dtype, float("-inf"))
     # The memory-efficient kernel copies a mask whose row stride is not a multiple of 8.
     wider = replace(request, kv_len=columns + -columns % 8)
-    return _dense.write(wider, request.batch, dtype, -math.inf)[..., :columns]
+    return _dense.write(wider, request.batch, dtype, float("-inf"))[..., :columns]

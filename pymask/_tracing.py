@@ -1,8 +1,9 @@
 """Finds out who is watching a call. Everything that pymask needs of torch's internals is here."""
 
+import sys
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,17 +26,20 @@ WATCHED: Final = Mode.WATCHED
 TRACED: Final = Mode.TRACED
 PORTABLE: Final = Mode.PORTABLE
 
-is_jit_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
 _transforms = torch._C._are_functorch_transforms_active
 _profiling = torch._C._autograd._profiler_enabled
 
 
+def is_jit_tracing() -> bool:
+    return not is_dynamo_compiling() and torch._C._is_tracing()
+
+
 def mode_for(tensors: Sequence[Tensor]) -> Mode:
     if is_compiling():
         return PORTABLE if is_exporting() else TRACED
-    if is_jit_tracing():
+    if torch._C._is_tracing():
         return PORTABLE
     if _dispatch_modes() or _function_modes() or _transforms() or _profiling():
         return _watched_mode(tensors)
@@ -70,6 +74,21 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@constant_when_compiled
+def teach_dynamo_to_invert() -> None:
+    """Before torch 2.14, dynamo traces `~x` on no Python object. This adds it for pymask's alone."""
+    builtins = sys.modules.get("torch._dynamo.variables.builtin")
+    if builtins is None or hasattr(builtins.BuiltinVariable, "call_invert"):
+        return
+
+    def call_invert(self: Any, translator: Any, operand: Any) -> Any:
+        is_ours = type(getattr(operand, "value", None)).__module__.partition(".")[0] == "pymask"
+        return operand.call_method(translator, "__invert__", [], {}) if is_ours else None
+
+    builtins.BuiltinVariable.call_invert = call_invert
+    builtins.BuiltinVariable.call_function_handler_cache.clear()
+
+
 def surely(condition: object) -> bool:
     """Whether a condition on sizes holds. For symbolic sizes: whether it does without a guard."""
     if not is_dynamo_compiling():
@@ -84,3 +103,7 @@ def surely(condition: object) -> bool:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+# Importing dynamo is slow, so if it is not loaded yet, this waits for a Mask to be built under it.
+teach_dynamo_to_invert()

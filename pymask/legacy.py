@@ -230,7 +230,8 @@ def _prepare_4d_causal_attention_mask_with_cache_position(
     if attention_mask is not None:
         if attention_mask.shape[-1] > target_length:
             raise ValueError(
-                f"attention_mask must be at most target_length={target_length} long, got {attention_mask.shape[-1]}"
+                f"attention_mask must be at most target_length={target_length} long, "
+                f"got {attention_mask.shape[-1]}"
             )
         # Negated, so that keys past the end of a short mask stay open.
         mask &= ~_patterns.padding((attention_mask == 0).expand(batch_size, -1))

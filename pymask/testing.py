@@ -34,7 +34,8 @@ def assert_same_generation(a: Any, b: Any, *, atol: float = 1e-5, rtol: float = 
             gap = torch.where(first == second, 0, first - second).abs().max()
             raise AssertionError(
                 f"sample {sample} first differs at step {step}, token {int(tokens_a[sample, step])} against "
-                f"{int(tokens_b[sample, step])}, with a gap of {gap:.3g} in the logits (atol={atol}, rtol={rtol})"
+                f"{int(tokens_b[sample, step])}, with a gap of {gap:.3g} in the logits "
+                f"(atol={atol}, rtol={rtol})"
             )
 
 

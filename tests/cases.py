@@ -1,5 +1,6 @@
 """Random masks and geometries, each with an answer worked out in plain Python integers."""
 
+import itertools
 import random
 from dataclasses import dataclass
 
@@ -16,6 +17,12 @@ KINDS = (
     *("full", "causal", "sliding_window", "window", "valid", "lengths", "ids", "position_ids", "cu_seqlens"),
     *("groups", "chunked", "block_causal", "prefix", "dilated", "tree"),
 )
+TABLES = [
+    f"{full}{side}_{part}"
+    for full in ("", "full_")
+    for side in ("kv", "q")
+    for part in ("num_blocks", "indices")
+]
 BAND_KINDS = ("causal", "sliding_window", "window", "valid", "lengths", "prefix")
 
 # Hypothesis draws a seed, since drawing each entry of each tensor would be most of the run.
@@ -235,9 +242,7 @@ class _Generator:
     def _cu_seqlens(self):
         ends = sorted([0, *(max(0, self.place()) for _ in range(self.rng.randint(0, 6)))])
         mask = pm.documents(cu_seqlens=self.tensor(ends, self.rng.choice(SIGNED)))
-        return mask, lambda b, q, k: any(
-            a <= q < z and a <= k < z for a, z in zip(ends, ends[1:], strict=False)
-        )
+        return mask, lambda b, q, k: any(a <= q < z and a <= k < z for a, z in itertools.pairwise(ends))
 
     def _groups(self):
         ids, rows = self.per_token(self.ids)

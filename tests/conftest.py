@@ -1,11 +1,11 @@
 import os
 
 import pytest
+import simulator as simulator_package
 import torch
 from hypothesis import HealthCheck, settings
 
 import pymask
-import simulator as simulator_package
 from pymask import _backend
 
 REQUIRE_CUDA = os.environ.get("PYMASK_REQUIRE_CUDA") == "1"

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 import torch
+from cases import INT64_MAX, INT64_MIN, random_case, rows_of, seeds
 from hypothesis import given
 
 import pymask as pm
-from cases import INT64_MAX, INT64_MIN, random_case, rows_of, seeds
 
 PACKED = [0, 1, 2, 0, 1]
 

@@ -4,17 +4,10 @@ import math
 
 import pytest
 import torch
+from cases import DTYPES, TABLES, assert_same_bits, random_case, seeds
 from hypothesis import given
 
 import pymask as pm
-from cases import DTYPES, assert_same_bits, random_case, seeds
-
-TABLES = [
-    f"{full}{side}_{part}"
-    for full in ("", "full_")
-    for side in ("kv", "q")
-    for part in ("num_blocks", "indices")
-]
 
 
 def random_options(rng):

@@ -5,11 +5,11 @@ import warnings
 
 import pytest
 import torch
+from cases import assert_same_bits
+from simulator import OnGpu
 
 import pymask as pm
-from cases import assert_same_bits
 from pymask import _backend
-from simulator import OnGpu
 
 pytestmark = pytest.mark.toolchain
 

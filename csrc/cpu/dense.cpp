@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "parallel.h"
 #include "row_writer.h"
 #include "sample_index.h"
@@ -14,24 +16,30 @@ struct OpenKeys {
     for (int i = 0; i < program.step_count; ++i) {
       const Step& step = program.steps[i];
       if (!step.ignores_query()) continue;
+      const uint64_t flip = step.negate ? UINT64_MAX : 0;
+      const auto keep = [flip, open = words.data()](int64_t word, uint64_t holds) {
+        open[word] &= holds ^ flip;
+      };
+      if (step.relation == Relation::kValid) {
+        read_nonzero(program.views[step.data], sample, first, columns, keep);
+        continue;
+      }
       const Interval accepted = always_accepted(program, step, sample);
       for (int64_t column = 0; column < columns; column += kWordKeys) {
-        const int64_t key = wrapping_add(first, column),
-                      count = lesser(kWordKeys, columns - column);
-        const uint64_t holds =
-            step.relation == Relation::kValid
-                ? nonzero_bits(program.views[step.data], sample, key, count)
-                : KeyWord(program, step, sample, key, count).bits_within(accepted);
-        words[column / kWordKeys] &= step.negate ? ~holds : holds;
+        const KeyWord keys(program, step, sample, wrapping_add(first, column),
+                           lesser(kWordKeys, columns - column));
+        keep(column / kWordKeys, keys.bits_within(accepted));
       }
     }
-    int64_t count = 0;
-    for (int64_t word = 0; word < int64_t(words.size()); ++word) {
-      if (!words[word]) continue;
-      if (count == 0) extent.begin = word * kWordKeys + __builtin_ctzll(words[word]);
-      extent.end = (word + 1) * kWordKeys - __builtin_clzll(words[word]);
-      count += __builtin_popcountll(words[word]);
+    const auto is_open = [](uint64_t word) { return word != 0; };
+    const int64_t low = std::find_if(words.begin(), words.end(), is_open) - words.begin();
+    const int64_t high = words.rend() - std::find_if(words.rbegin(), words.rend(), is_open);
+    if (low < high) {
+      extent = {low * kWordKeys + __builtin_ctzll(words[low]),
+                high * kWordKeys - __builtin_clzll(words[high - 1])};
     }
+    int64_t count = 0;
+    for (const uint64_t word : words) count += __builtin_popcountll(word);
     has_holes = count != extent.end - extent.begin;
   }
 

@@ -9,33 +9,40 @@ namespace pymask::cpu {
 
 constexpr int64_t kWordKeys = 64;
 
-// Bit i says whether the token at first + i exists and is non-zero.
-inline uint64_t nonzero_bits(const View& view, int64_t sample, int64_t first, int64_t count) {
+// Calls take(word, bits) for each 64 of `count` tokens. A bit is set if its token exists and is
+// non-zero.
+template <class Take>
+void read_nonzero(const View view, int64_t sample, int64_t first, int64_t count, const Take& take) {
   const Span held = overlap({0, view.length - 1}, first, count);
-  const int64_t length = held.end - held.begin;
-  if (length == 0) return 0;
-  const char* start = view.address(sample, first + held.begin);
-  // 64 tokens that include all of these: at the tensor's end, its last 64.
-  const int64_t stretch = lesser(first + held.begin, view.length - kWordKeys);
-  return with_width(view.width, [&](auto type) -> uint64_t {
+  const char* const row = view.address(sample, 0);
+  with_width(view.width, [&](auto type) {
     using Bits = decltype(type);
     const Bits magnitude = Bits(view.magnitude_bits());
-    if (view.token_stride == sizeof(Bits) && stretch >= 0) {
-      // Padding comes in long runs, and these two reductions vectorise.
-      Bits in_any = 0, in_all = magnitude;
-      for (int64_t i = 0; i < kWordKeys; ++i) {
-        const Bits value = read<Bits>(view.address(sample, stretch) + i * sizeof(Bits));
-        in_any |= value;
-        in_all &= value;
+    const bool in_runs = view.token_stride == sizeof(Bits) && view.length >= kWordKeys;
+    for (int64_t start = 0; start < count; start += kWordKeys) {
+      const int64_t begin = greater(start, held.begin), end = lesser(start + kWordKeys, held.end);
+      if (in_runs && begin < end) {
+        // Padding comes in long runs. This vectorised test covers 64 tokens that include these.
+        const char* tokens = row + lesser(first + begin, view.length - kWordKeys) * sizeof(Bits);
+        const uint64_t repeated = read<Bits>(tokens) * (UINT64_MAX / Bits(-1));
+        uint64_t differences = 0;
+#pragma GCC unroll 4
+        for (size_t byte = 0; byte < kWordKeys * sizeof(Bits); byte += 8) {
+          differences |= read<uint64_t>(tokens + byte) ^ repeated;
+        }
+        if (!differences) {
+          const uint64_t all = UINT64_MAX >> (kWordKeys - (end - begin)) << (begin - start);
+          take(start / kWordKeys, repeated & magnitude ? all : 0);
+          continue;
+        }
       }
-      if (in_all) return bits_of<uint64_t>(held);
-      if (!in_any) return 0;
+      uint64_t bits = 0;
+      for (int64_t i = begin; i < end; ++i) {
+        const Bits value = read<Bits>(row + (first + i) * view.token_stride);
+        bits |= uint64_t((value & magnitude) != 0) << (i - start);
+      }
+      take(start / kWordKeys, bits);
     }
-    uint64_t bits = 0;
-    for (int64_t i = 0; i < length; ++i) {
-      bits |= uint64_t((read<Bits>(start + i * view.token_stride) & magnitude) != 0) << i;
-    }
-    return bits << held.begin;
   });
 }
 
@@ -46,7 +53,8 @@ class KeyWord {
   KeyWord(const Program& program, const Step& step, int64_t sample, int64_t first, int64_t count) {
     const uint64_t all = bits_below<uint64_t>(count);
     if (step.relation == Relation::kValid) {
-      present_ = nonzero_bits(program.views[step.data], sample, first, count);
+      read_nonzero(program.views[step.data], sample, first, count,
+                   [&](int64_t, uint64_t bits) { present_ = bits; });
       if (present_) values_ = {0, 0};
     } else if (step.coordinate != Coordinate::kTable && step.relation != Relation::kResidue &&
                step.relation != Relation::kPreorder) {

@@ -26,11 +26,12 @@ bool only_zeros_and_ones(const View& integers, int64_t samples) {
 
 bool all_nonzero(const View& view, int64_t samples, Span tokens) {
   return vectorised([&] {
-    for (int64_t first = tokens.begin; first < tokens.end; first += kWordKeys) {
-      const int64_t count = lesser(kWordKeys, tokens.end - first);
-      for (int64_t sample = 0; sample < samples; ++sample) {
-        if (nonzero_bits(view, sample, first, count) != bits_below<uint64_t>(count)) return false;
-      }
+    const int64_t count = tokens.end - tokens.begin;
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      int64_t nonzero = 0;
+      read_nonzero(view, sample, tokens.begin, count,
+                   [&](int64_t, uint64_t bits) { nonzero += __builtin_popcountll(bits); });
+      if (nonzero != count) return false;
     }
     return true;
   });

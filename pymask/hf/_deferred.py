@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from .. import _dense
 from .._attention import Attender
-from .._checks import LOWEST
+from .._checks import hidden_value
 from .._operands import Operand
 from .._request import Request
 
@@ -27,7 +27,7 @@ class Source:
 
     def dense(self) -> Tensor:
         if self.built is None:
-            self.built = _dense.write(self.request, self.shape[0], self.dtype, LOWEST[self.dtype])
+            self.built = _dense.write(self.request, self.shape[0], self.dtype, hidden_value(None, self.dtype))
         return self.built
 
 
@@ -49,7 +49,7 @@ class DeferredMask(Tensor):
         mask.source = source
         return mask
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"DeferredMask({self.source.dense()!r})"
 
     @classmethod

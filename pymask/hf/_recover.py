@@ -1,12 +1,18 @@
 """Recovers the formula behind an opaque mask function, by calling it on symbols."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from .._tracing import teach_dynamo_to_invert
 from ._symbols import KEY, QUERY, Index, Inexpressible, Sample, Symbol, Truth
+
+_MOST_KNOWN = 256
+_known: dict[Hashable, Truth] = {}
 
 
 class _Lookups(TorchFunctionMode):
@@ -36,10 +42,38 @@ def _holds_symbol(value: object) -> bool:
 
 def recover(function: Callable[..., Any], batch: int, queries_end: int | None, keys_end: int) -> Truth | None:
     """None if the function does anything that pymask cannot express."""
+    identity = None if is_compiling() else _identity(function)
+    known = None if identity is None else _known.get(identity)
+    if known is not None:
+        return known
+    teach_dynamo_to_invert()
     symbols = Sample(batch), Symbol(), Index(QUERY, queries_end, batch), Index(KEY, keys_end, batch)
     try:
         with _Lookups():
             result = function(*symbols)
     except Exception:  # if the function is at fault, transformers will raise it again
         return None
-    return result if isinstance(result, Truth) else None
+    if not isinstance(result, Truth):
+        return None
+    if identity is not None and len(_known) < _MOST_KNOWN:
+        _known[identity] = result
+    return result
+
+
+def _identity(value: object) -> Hashable | None:
+    """What decides a function that masking_utils made from ints alone. It makes one every step."""
+    if type(value) is int:
+        return value
+    if type(value) is FunctionType and value.__globals__.get("__name__") == "transformers.masking_utils":
+        parts: list[Hashable] = [value.__code__]
+        items = [cell.cell_contents for cell in value.__closure__ or ()]
+    elif type(value) is tuple:
+        parts, items = [], list(value)
+    else:
+        return None
+    for item in items:
+        part = _identity(item)
+        if part is None:
+            return None
+        parts.append(part)
+    return tuple(parts)

@@ -53,6 +53,10 @@ class Stock:
                 if not (callable(registry.register) and isinstance(registry._global_mapping, dict)):
                     raise TypeError(f"{registry.__name__} is not a registry")
             self.parameters = _parameters(self.sdpa_mask)
+            # Newer versions ignore padding of all ones, which opens the keys past its end.
+            self.flex_drops_full_padding = (
+                "fast_all" in inspect.unwrap(self.flex_attention_mask).__code__.co_names
+            )
             self._pad = masking.prepare_padding_mask
             self._pad_options = {"_slice": False} if "_slice" in _parameters(self._pad) else {}
             self._causal_rule = _SkipRule(masking._ignore_causal_mask_sdpa)

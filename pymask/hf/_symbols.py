@@ -60,7 +60,8 @@ class Truth(Symbol):
             return Truth(other.formula if self.formula is is_and else self.formula, axes)
         if isinstance(other.formula, bool):
             return other._join(self, is_and)
-        return Truth(Pair(self.formula, other.formula, is_and), axes)
+        merged = _one_window(self.formula, other.formula) if is_and else None
+        return Truth(Pair(self.formula, other.formula, is_and) if merged is None else merged, axes)
 
     def __and__(self, other: Any) -> "Truth":
         if (
@@ -75,13 +76,17 @@ class Truth(Symbol):
         return self._join(other, False)
 
     def __invert__(self) -> "Truth":
+        return self.negated()
+
+    def negated(self) -> "Truth":
         return Truth(not self.formula if isinstance(self.formula, bool) else negated(self.formula), self.axes)
 
 
-class NonNegative(Symbol):
-    """`ids >= 0`, which only means something beside `ids[q] == ids[k]`."""
+class NonNegative(Truth):
+    """`ids[q] >= 0`. Beside `ids[q] == ids[k]`, the two are one pattern."""
 
     def __init__(self, ids: "Index") -> None:
+        super().__init__(Leaf("from_zero", {}, Operand(POSITIONS, ids.table())), SAMPLE | QUERY)
         self.ids = ids
 
 
@@ -131,16 +136,16 @@ class _Comparable(Symbol):
         return self._at_most(other, -1)
 
     def __ge__(self, other: Any) -> Any:
-        return ~self._at_most(other, -1)
+        return self._at_most(other, -1).negated()
 
     def __gt__(self, other: Any) -> Any:
-        return ~self._at_most(other, 0)
+        return self._at_most(other, 0).negated()
 
     def __eq__(self, other: Any) -> Any:
         return (self <= other) & (self >= other)
 
     def __ne__(self, other: Any) -> Any:
-        return ~(self == other)
+        return (self == other).negated()
 
 
 class Index(_Comparable):
@@ -171,7 +176,7 @@ class Index(_Comparable):
         return Truth(True, 0)
 
     def new_zeros(self, shape: tuple[int, ...], dtype: Any = None) -> Truth:
-        return ~self.new_ones(shape, dtype)
+        return self.new_ones(shape, dtype).negated()
 
     def is_ordered(self) -> bool:
         return not self.tables or self.tables[-1].dtype in _ORDERED
@@ -205,7 +210,7 @@ class Index(_Comparable):
         return Index(self.axis, self.end, self.batch, self.tables, self.origins, self.plus + _number(other))
 
     def __radd__(self, other: Any) -> "Index":
-        return self + other
+        return self.__add__(other)
 
     def __sub__(self, other: Any) -> Any:
         if isinstance(other, Index):
@@ -221,7 +226,10 @@ class Index(_Comparable):
 
     def __ge__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0 and self.plus == 0 and self.origins is None:
-            return NonNegative(self) if self.tables else Truth(True, self.axis)
+            if not self.tables:
+                return Truth(True, self.axis)
+            if self.axis == QUERY and self.is_ordered():
+                return NonNegative(self)
         return super().__ge__(other)
 
     def __eq__(self, other: Any) -> Any:
@@ -248,6 +256,12 @@ class Difference(_Comparable):
         self.first = first
         self.second = second
 
+    def __add__(self, other: Any) -> "Difference":
+        return Difference(self.first + other, self.second)
+
+    def __sub__(self, other: Any) -> "Difference":
+        return Difference(self.first, self.second + other)
+
     def __neg__(self) -> "Difference":
         return Difference(self.second, self.first)
 
@@ -264,7 +278,7 @@ class Difference(_Comparable):
         reach = bound if bound >= 0 else -bound - 1
         sides = {"left": reach, "right": None} if limits_past else {"left": None, "right": reach}
         window = self.first.leaf("window", sides, QUERY | KEY)
-        return window if bound >= 0 else ~window
+        return window if bound >= 0 else window.negated()
 
 
 class Distance(_Comparable):
@@ -285,6 +299,16 @@ class Chunk(Symbol):
             raise Inexpressible
         _require_query_and_key(self.index, other.index)
         return self.index.leaf("chunked", {"size": self.size}, QUERY | KEY)
+
+
+def _one_window(one: Formula, other: Formula) -> Leaf | None:
+    """The two sides of a window as one pattern, which has a quicker path."""
+    if not (isinstance(one, Leaf) and isinstance(other, Leaf) and one.kind == other.kind == "window"):
+        return None
+    for past, future in ((one.arguments, other.arguments), (other.arguments, one.arguments)):
+        if one.at is None and other.at is None and past["right"] is None and future["left"] is None:
+            return Leaf("window", {"left": past["left"], "right": future["right"]})
+    return None
 
 
 def _number(value: Any) -> int:

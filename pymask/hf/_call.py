@@ -1,0 +1,86 @@
+"""One request from transformers, in pymask's terms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._checks import MAX_PATTERNS
+from .._formula import CAUSAL, EVERYTHING, Formula, Leaf, Not, Pair
+from .._operands import ATTENTION_MASK, Operand
+from .._request import Device, Request, resolve
+from ._recover import recover
+from ._stock import Stock
+from ._symbols import KEY, QUERY, SAMPLE
+
+
+@dataclass(slots=True)
+class Call:
+    pattern: Formula
+    valid: Tensor | None
+    axes: int  # what the mask varies with
+    batch: int
+    q_len: int
+    kv_len: int
+    q_offset: int | Tensor | None
+    q_indices: Tensor | None
+    kv_offset: int
+    device: Device
+
+    def request(self) -> Request:
+        formula = self.pattern
+        if self.valid is not None:
+            formula = Pair(formula, Leaf("padding", {"valid": Operand(ATTENTION_MASK, self.valid)}), True)
+        placing = self.q_offset, self.q_indices, self.kv_offset
+        return resolve(formula, self.q_len, self.kv_len, *placing, self.device, "auto", trusted=True)
+
+
+def understand(stock: Stock, given: dict[str, Any]) -> Call | None:
+    """None for whatever pymask might not build exactly as stock does."""
+    batch, kv_len, kv_offset = given["batch_size"], given["kv_length"], given.get("kv_offset", 0)
+    if "cache_position" in stock.parameters:
+        q_indices, q_offset = given["cache_position"], None
+        q_len, device = q_indices.shape[0], q_indices.device
+    else:
+        q_indices, q_offset = None, given.get("q_offset", 0)
+        q_len, device = given["q_length"], given.get("device", "cpu")
+    # A negative position would index from the end in stock. A tensor is a cache's length.
+    queries_end = None
+    if isinstance(q_offset, int):
+        if q_offset < 0:
+            return None
+        queries_end = q_offset + q_len
+    elif q_offset is not None and not (isinstance(q_offset, Tensor) and q_offset.numel() == 1):
+        return None
+    if not (isinstance(kv_len, int) and isinstance(kv_offset, int)) or kv_offset < 0:
+        return None
+
+    function = given.get("mask_function", stock.causal_function)
+    pattern: Formula = CAUSAL
+    axes = QUERY | KEY
+    if function is not stock.causal_function:
+        truth = recover(function, batch, queries_end, kv_offset + kv_len)
+        if truth is None:
+            return None
+        axes = truth.axes
+        pattern = (
+            truth.formula
+            if not isinstance(truth.formula, bool)
+            else EVERYTHING
+            if truth.formula
+            else Not(EVERYTHING)
+        )
+
+    valid = given.get("attention_mask")
+    if valid is not None:
+        shape = valid.shape
+        if (
+            valid.dtype is not torch.bool
+            or len(shape) != 2
+            or shape[0] < batch
+            or pattern.size == MAX_PATTERNS
+        ):
+            return None
+        valid, axes = valid if shape[0] == batch else valid[:batch], axes | SAMPLE | KEY
+    return Call(pattern, valid, axes, batch, q_len, kv_len, q_offset, q_indices, kv_offset, device)

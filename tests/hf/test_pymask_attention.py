@@ -1,0 +1,102 @@
+"""attn_implementation="pymask"."""
+
+from unittest import mock
+
+import pytest
+import torch
+from tiny_models import DECODERS, OTHERS, generate, left_padded, model_inputs, needs_version, packed, tiny
+
+import pymask as pm
+from pymask import _attention, _plan
+from pymask.hf._attention import attention_forward
+from pymask.hf._deferred import Source
+from pymask.testing import assert_same_generation
+
+
+@pytest.fixture(autouse=True)
+def _enabled_with_tiny_tiles():
+    costs = _plan.Costs(call=0, extra_rows=0, finest_rows=3)
+    with pm.hf.enabled(), mock.patch.multiple(_plan, _CPU_COSTS=costs, _FINEST_KEYS=2, _NARROWEST_GAP=2):
+        yield
+
+
+def assert_like_eager(name, run, **changes):
+    actual, expected = (run(tiny(name, attention, **changes)) for attention in ("pymask", "eager"))
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
+
+
+def at_real_tokens(name):
+    inputs = model_inputs(name)
+    real = slice(None) if name == "t5" else inputs["attention_mask"].bool()
+    return lambda model: model(**inputs)[0][real]
+
+
+@pytest.mark.parametrize("name", [*DECODERS, *OTHERS])
+def test_forward(name):
+    if name in (*OTHERS, "gpt2"):
+        needs_version("5", "this model builds its own masks")
+    assert_like_eager(name, at_real_tokens(name))
+
+
+@pytest.mark.parametrize("name", ["mistral", "llama4_text"])
+def test_packing(name):
+    assert_like_eager(name, lambda model: model(**packed()).logits)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text", "llama4_text", "gpt_oss"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate(name, cache):
+    outputs = [
+        generate(tiny(name, kind), left_padded(), cache_implementation=cache) for kind in ("pymask", "eager")
+    ]
+    assert_same_generation(*outputs)
+    torch.testing.assert_close(outputs[0].logits, outputs[1].logits, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_training_plans_once_and_builds_no_dense_mask(reentrant):
+    def gradients(model):
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        at_real_tokens("mistral")(model.train()).square().mean().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    with (
+        mock.patch.object(_attention, "plan", wraps=_plan.plan) as plan,
+        mock.patch.object(Source, "dense") as dense,
+    ):
+        assert_like_eager("mistral", gradients, num_hidden_layers=4, use_cache=False)
+    assert (plan.call_count, dense.call_count) == (1, 0)
+
+
+def test_soft_capping_is_not_dropped():
+    assert_like_eager("gemma2", at_real_tokens("gemma2"), attn_logit_softcapping=0.1)
+
+
+def test_a_ready_4d_mask_is_obeyed():
+    bias = pm.dilated(2).to_dense(11, dtype=torch.float32, batch_size=3)
+    assert_like_eager("llama", lambda model: model(left_padded()["input_ids"], attention_mask=bias).logits)
+
+
+def test_attention_weights_are_returned():
+    def weights(model):
+        return torch.stack(model(left_padded()["input_ids"], output_attentions=True).attentions)
+
+    assert_like_eager("mistral", weights)
+
+
+def test_a_mask_that_the_model_changed_is_obeyed():
+    def hide_key_zero(module, arguments, keywords):
+        keywords["attention_mask"][:, :, 1:, 0] = -torch.inf
+
+    def run(model):
+        model.model.layers[0].register_forward_pre_hook(hide_key_zero, with_kwargs=True)
+        return model(left_padded()["input_ids"]).logits
+
+    assert_like_eager("llama", run)
+
+
+def test_an_unknown_keyword_without_a_dense_path_is_an_error():
+    query = torch.zeros(1, 1, 2, 4)
+    with pytest.raises(ValueError, match="cannot serve alibi"):
+        attention_forward(torch.nn.Identity(), query, query, query, None, alibi=query)

@@ -1,0 +1,151 @@
+"""Streams, graphs, syncs and SDPA's backends. On the CPU, the same bodies run without the CUDA parts."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import pymask as pm
+
+LENGTH = 301
+
+
+class Inputs:
+    def __init__(self, device):
+        places = torch.arange(LENGTH, device=device)
+        self.valid = torch.stack([places >= 0, places >= 20]).long()
+        self.positions = places % 90
+        self.boundaries = places[::100].clone()
+        self.parents = places[:30] // 2 - 1
+        self.offset = torch.full((), 100, device=device)
+
+    def change_in_place(self):
+        self.valid[0, :50].zero_()
+        self.positions.remainder_(40)
+        self.parents.clamp_(max=3)
+        self.offset.add_(7)
+
+    def masks(self, backend="native"):
+        geometry = {"q_len": 64, "kv_len": LENGTH, "q_offset": self.offset, "backend": backend}
+        packed = pm.documents(position_ids=self.positions) & pm.chunked(16).at(self.positions)
+        rest = pm.documents(cu_seqlens=self.boundaries) & pm.tree(self.parents, start=120)
+        return [
+            pm.causal_mask(
+                self.valid[:, :64], self.valid, past_len=self.offset, kv_len=LENGTH, backend=backend
+            ),
+            pm.causal_mask(
+                self.valid, self.valid, dtype=torch.bfloat16, unmask_empty_rows=True, backend=backend
+            ),
+            pm.causal_mask(self.valid, self.valid, backend="auto" if backend == "native" else backend),
+            (pm.sliding_window(50) & pm.padding(self.valid)).to_sdpa(**geometry, dtype=torch.float16)[
+                "attn_mask"
+            ],
+            (packed | rest).to_dense(**geometry),
+            (packed | rest).to_block_mask(**geometry, block_size=16).q_indices,
+        ]
+
+    def assert_gave(self, masks):
+        assert all(torch.equal(*pair) for pair in zip(masks, self.masks("python"), strict=True))
+
+
+def test_on_a_side_stream(device):
+    inputs, module = Inputs(device), torch.get_device_module(device)
+    inputs.masks()
+    stream = module.Stream()
+    module.synchronize()
+    with module.stream(stream):
+        if device.type == "cuda":
+            torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the old inputs
+        inputs.change_in_place()
+        masks = inputs.masks()
+    module.synchronize()
+    inputs.assert_gave(masks)
+
+
+def captured(build, device):
+    """A function that replays `build`."""
+    if device.type != "cuda":
+        return build
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = build()
+    return lambda: graph.replay() or outputs
+
+
+def test_graph_replay_sees_changes_made_in_place(device):
+    inputs = Inputs(device)
+    before = inputs.masks()
+    replay = captured(inputs.masks, device)
+    inputs.assert_gave(replay())
+    inputs.change_in_place()
+    inputs.assert_gave(replay())
+    assert not any(map(torch.equal, before, replay()))
+
+
+@contextlib.contextmanager
+def no_sync(device):
+    set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda mode: None
+    set_mode("error")
+    try:
+        yield
+    finally:
+        set_mode("default")
+
+
+def test_nothing_waits_for_the_device(device):
+    inputs, query = Inputs(device), torch.randn(2, 2, LENGTH, 16, device=device)
+    with no_sync(device):
+        masks = inputs.masks()
+        listed = pm.documents([0, 0, 1]).to_dense(3, q_offset=torch.tensor(0), device=device)
+        output = pm.attention(query, query, query, pm.sliding_window(9) & pm.padding(inputs.valid))
+    inputs.assert_gave(masks)
+    assert listed.sum() == 5
+    assert not output[1, :, :20].any()
+
+
+def test_values_are_checked_on_a_gpu_only_when_asked(device, monkeypatch):
+    valid = torch.tensor([[1, 2, 0]], device=device)
+    if device.type == "cuda":
+        assert pm.causal_mask(valid, valid)[0, 0, 2].tolist() == [True, True, False]
+    monkeypatch.setenv("PYMASK_CHECK", "1")
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        pm.causal_mask(valid, valid)
+
+
+def test_the_last_device_while_the_first_is_current(device):
+    """A second GPU where there is one, without a skip where there is not."""
+    module = torch.get_device_module(device)
+    last = torch.empty(0, device=torch.device(device.type, module.device_count() - 1)).device
+    inputs, current = Inputs(last), module.current_device()
+    masks = inputs.masks()
+    assert {mask.device for mask in masks} == {last}
+    assert module.current_device() == current
+    inputs.assert_gave(masks)
+
+
+@pytest.mark.parametrize("name", ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float16], ids=str)
+def test_every_sdpa_backend(device, name, mask_dtype):
+    if device.type == "cpu" and name in ("EFFICIENT_ATTENTION", "CUDNN_ATTENTION"):
+        pytest.skip("a GPU backend")
+    valid, tensors = (
+        Inputs(device).valid,
+        torch.randn(3, 2, 4, LENGTH, 64, dtype=torch.float16, device=device),
+    )
+    masks = [pm.full(), pm.causal()]
+    if (device.type, name) != ("cuda", "FLASH_ATTENTION"):  # it takes no tensor
+        masks += [pm.sliding_window(50) & pm.padding(valid), pm.padding(valid)]
+    for mask in masks:
+        dense = mask.to_dense(LENGTH, device=device)
+        with sdpa_kernel(SDPBackend.MATH):
+            expected = F.scaled_dot_product_attention(*tensors.float(), dense)
+        with sdpa_kernel(getattr(SDPBackend, name)):
+            direct = F.scaled_dot_product_attention(
+                *tensors, **mask.to_sdpa(LENGTH, dtype=mask_dtype, device=device)
+            )
+            planned = pm.attention(*tensors, mask)
+        # Backends differ on rows without keys, and pymask.attention must not.
+        for actual in (direct.masked_fill(~dense.any(-1, keepdim=True), 0), planned):
+            torch.testing.assert_close(actual.float(), expected, atol=1e-2, rtol=0)

@@ -1,0 +1,66 @@
+"""Runs the examples, the demo, the docstrings and every Python block of the manual."""
+
+import doctest
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pymask as pm
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()
+]
+
+
+def run(*arguments):
+    return subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.mark.download
+def test_padded_batch(capsys):
+    runpy.run_path(ROOT / "examples/padded_batch.py")
+    assert "real tokens are identical" in capsys.readouterr().out
+
+
+@pytest.mark.download
+def test_packed_documents_do_not_leak():
+    result = runpy.run_path(ROOT / "examples/packed_documents.py")
+    assert (result["packed"] - result["alone"]).abs().max() < 1e-3
+    assert (result["leaky"] - result["alone"]).abs().max() > 1
+
+
+def test_two_ranks():
+    assert run(ROOT / "examples/context_parallel.py").count("built [1, 1, 512, 1024]") == 2
+
+
+def test_demo():
+    output = run("-m", "pymask")
+    assert "···■■■" in output
+    assert re.search(r"native: +[\d.]+ ms, equal.*\nfallback: +[\d.]+ ms", output)
+
+
+@pytest.mark.parametrize("name", [name for name in pm.__all__ if ">>>" in (getattr(pm, name).__doc__ or "")])
+def test_docstrings(name):
+    function = getattr(pm, name)
+    scope = {**vars(pm), **function.__globals__}
+    result = doctest.DocTestRunner().run(
+        doctest.DocTestParser().get_doctest(function.__doc__, scope, name, None, 0)
+    )
+    assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_manual(page):
+    """A page's blocks share one scope, and assert what they claim."""
+    scope = {}
+    try:
+        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+            exec(compile(block, str(page), "exec"), scope)
+    finally:
+        pm.hf.disable()
+    assert "pm" in scope
