@@ -1,0 +1,71 @@
+# docs/building.md describes each target.
+PYTHON ?= python3
+VENV ?= .venv
+REPORT ?= gpu-report
+BIN := $(abspath $(VENV))/bin
+RUN := PATH="$(BIN):$$PATH"
+NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
+SANITIZED_TESTS := tests/test_kernels.py tests/test_simulated_cuda.py tests/test_fuzz.py
+
+.PHONY: demo test sanitize fuzz plant-faults test-transformers sweep lint machine-code bench gallery \
+	wheel wheel-check gpu-check
+
+demo: $(VENV)/.built
+	$(BIN)/python -m pymask
+
+test: $(VENV)/.built
+	$(RUN) python -m pytest -q -n 2 $(ARGS)
+	$(MAKE) --no-print-directory sanitize
+
+sanitize: $(VENV)/.built
+	$(RUN) tools/sanitized.sh python -m pytest -q -n 2 --capture=sys -m "not gpu" $(SANITIZED_TESTS)
+
+fuzz:
+	PYMASK_TEST_EXAMPLES=$(or $(EXAMPLES),5000) $(MAKE) sanitize
+
+plant-faults: $(VENV)/.built
+	$(RUN) python tools/plant_faults.py
+
+test-transformers: $(VENV)/.built
+	$(RUN) tools/test_transformers.sh
+
+sweep: $(VENV)/.built
+	$(RUN) HF_HUB_OFFLINE=1 python tools/sweep_architectures.py $(ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \
+		| xargs $(BIN)/clang-format --dry-run --Werror
+
+machine-code: $(VENV)/.built
+	$(BIN)/python tools/machine_code.py
+
+bench: $(VENV)/.built
+	$(RUN) python -m benchmarks $(ARGS)
+
+gallery: $(VENV)/.built
+	$(BIN)/python tools/gallery.py docs/gallery.png
+
+wheel: $(VENV)/.installed
+	rm -rf dist build/wheel
+	$(RUN) PYMASK_BUILD_CUDA=1 python -m build --outdir build/wheel
+	$(RUN) auditwheel repair --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
+
+wheel-check: wheel
+	$(RUN) tools/check_wheel.sh dist/*.whl
+
+# Uses the Python that it finds, and no network.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(REPORT) $(ARGS)
+
+$(VENV)/.installed: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.built: $(VENV)/.installed $(NATIVE)
+	$(RUN) pip install -q --no-build-isolation --no-deps -e .
+	touch $@

@@ -1,0 +1,42 @@
+"""Runs the benchmarks and prints Markdown. The exit status is 1 if a target was missed."""
+
+import argparse
+import sys
+
+import torch
+import transformers
+
+from . import attention, blocks, dense, models
+from .timing import Report
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(dense.prefill, dense.decode, dense.patterns, dense.memory, blocks.block_masks),
+        *(attention.sparse, attention.overhead, attention.scaling, models.mistral, models.pretrained),
+    )
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)"
+    )
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    torch.set_num_threads(2)
+    torch.manual_seed(0)
+    report = Report(arguments.device)
+    hardware = torch.cuda.get_device_name(report.device) if report.device.type == "cuda" else "CPU, 2 threads"
+    print(f"{hardware}; torch {torch.__version__}; transformers {transformers.__version__}")
+    for name in arguments.suites or SUITES:
+        SUITES[name](report)
+    report.summary()
+    return 1 if report.missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,115 @@
+"""pymask.attention against SDPA with a dense mask, and against compiled FlexAttention."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import flex_attention
+
+import pymask as pm
+
+from .blocks import document_ids
+from .timing import Report, Work, duration, in_fresh_process, peak_bytes, seconds
+
+
+def inputs(device: torch.device, q_len: int, kv_len: int, batch: int = 1, grad: bool = False) -> list[Tensor]:
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    return [
+        torch.randn(batch, 8, n, 64, device=device, dtype=dtype, requires_grad=grad)
+        for n in (q_len, kv_len, kv_len)
+    ]
+
+
+def with_backward(forward: Work, tensors: list[Tensor]) -> Work:
+    return lambda: torch.autograd.grad(forward().sum(), tensors)
+
+
+def sparse(report: Report) -> None:
+    device = report.device
+    valid = (torch.arange(8191, device=device) >= 100).long()
+    ids = document_ids(8192, device, mean=520)
+    assert ids[-1] == 15
+    report.table("8 heads of 64", "pymask", "SDPA, dense mask ready", "compiled flex")
+    for name, mask, length, grad, target in (
+        ("8191 tokens, window 512, left padding", pm.sliding_window(512) & pm.padding(valid), 8191, False, 7),
+        ("The same, forward and backward", pm.sliding_window(512) & pm.padding(valid), 8191, True, 4),
+        ("8192 tokens in 16 causal documents", pm.causal() & pm.documents(ids), 8192, False, 7),
+    ):
+        tensors = inputs(device, length, length, grad=grad)
+        work = [
+            partial(pm.attention, *tensors, mask),
+            partial(F.scaled_dot_product_attention, *tensors, mask.to_dense(length)),
+        ]
+        tolerance = 1e-4 if device.type == "cpu" else 3e-2
+        # The first rows may see no key, where GPU backends differ.
+        torch.testing.assert_close(
+            work[0]()[:, :, 100:], work[1]()[:, :, 100:], atol=tolerance, rtol=tolerance
+        )
+        if grad:
+            work = [with_backward(forward, tensors) for forward in work]
+        else:
+            work.append(
+                partial(
+                    torch.compile(flex_attention, dynamic=False),
+                    *tensors,
+                    block_mask=mask.to_block_mask(length),
+                )
+            )
+        own, dense, *flex = seconds(device, *work, rounds=3)
+        report.row(name, duration(own), duration(dense), duration(flex[0]) if flex else "")
+        report.goal(f"{name}, against SDPA", dense / own, least=target)
+        if flex:
+            report.goal(f"{name}, against flex", flex[0] / own, least=1)
+
+
+def overhead(report: Report) -> None:
+    device = report.device
+    report.table("Little to skip", "pymask", "`to_sdpa` and SDPA")
+    worst = 0.0
+    for name, pattern, batch, q_len, kv_len in (
+        ("16 tokens, causal", pm.causal(), 2, 16, 16),
+        ("128 tokens, window 64", pm.sliding_window(64), 4, 128, 128),
+        ("384 tokens, nearly full", pm.window(left=370, right=370), 1, 384, 384),
+        ("2048 tokens, nearly full", pm.window(left=2000, right=2000), 2, 2048, 2048),
+        ("2048 tokens, every other key", pm.dilated(2), 1, 2048, 2048),
+        ("Decode, 1 x 128 keys", pm.causal(), 1, 1, 128),
+        ("Decode, 8 x 2047 keys", pm.causal(), 8, 1, 2047),
+        ("Decode, 8 x 8191 keys", pm.causal(), 8, 1, 8191),
+    ):
+        valid = torch.ones(batch, kv_len, dtype=torch.int64, device=device)
+        valid[0, :3] = 0
+        mask, tensors = pattern & pm.padding(valid), inputs(device, q_len, kv_len, batch)
+
+        def plain(mask: pm.Mask = mask, tensors: list[Tensor] = tensors) -> Tensor:
+            return F.scaled_dot_product_attention(
+                *tensors, **mask.to_sdpa(tensors[0].shape[2], tensors[1].shape[2])
+            )
+
+        own, peer = seconds(device, partial(pm.attention, *tensors, mask), plain, rounds=15)
+        report.row(name, duration(own), duration(peer))
+        worst = max(worst, own / max(1.1 * peer, peer + 50e-6))
+    report.goal("Little to skip: worst time over the allowance of 10% or 50 µs", worst, most=1)
+
+
+def windowed(device: torch.device, length: int, grad: bool) -> Work:
+    tensors = inputs(device, length, length, grad=grad)
+    forward = partial(pm.attention, *tensors, pm.sliding_window(512))
+    return with_backward(forward, tensors) if grad else forward
+
+
+def windowed_peak(device_name: str, length: int, grad: bool) -> float:
+    device = torch.device(device_name)
+    windowed(device, 1024, grad)()
+    return peak_bytes(device, windowed(device, length, grad))
+
+
+def scaling(report: Report) -> None:
+    device, lengths = report.device, (8192, 81920)
+    report.table("Window 512", "8k tokens", "80k tokens", "Peak at 8k", "Peak at 80k")
+    for name, grad in (("forward", False), ("forward and backward", True)):
+        times = seconds(device, *(windowed(device, length, grad) for length in lengths), rounds=3)
+        peaks = [in_fresh_process(windowed_peak, str(device), length, grad) for length in lengths]
+        report.row(name, *map(duration, times), *(f"{peak / 2**20:.0f} MiB" for peak in peaks))
+        report.goal(f"8k to 80k tokens, {name}: growth of time", times[1] / times[0], most=12)
+        report.goal(f"8k to 80k tokens, {name}: growth of peak memory", peaks[1] / peaks[0], most=12)

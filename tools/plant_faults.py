@@ -1,0 +1,77 @@
+"""Shows that the simulator's tests have teeth: each fault planted in the CUDA source must fail them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# name: file, right code, wrong code
+FAULTS = {
+    "off by one": (
+        "cuda/dense.cu",
+        "near_difference(window.high, key) + 1",
+        "near_difference(window.high, key)",
+    ),
+    "dropped tail": ("cuda/strips.cuh", "at_head ? head : columns", "at_head ? head : tail"),
+    "32-bit index": (
+        "cuda/strips.cuh",
+        "= job.row(strip.sample, strip.first_row)",
+        "= job.out + uint32_t(job.row(strip.sample, strip.first_row) - job.out)",
+    ),
+    "misaligned stores": ("cuda/strips.cuh", "-reinterpret_cast<uintptr_t>(row) % kVectorBytes", "0"),
+    "missing barrier": ("cuda/dense.cu", "__syncwarp();\n  if (strip.column", "if (strip.column"),
+    "read past the padding": ("cuda/dense.cu", "valid.holds(key) ?", "key >= 0 ?"),
+}
+
+
+def first_failure(tree: Path) -> str | None:
+    tests = ["tests/test_kernels.py", "tests/test_simulated_cuda.py"]
+    command = [
+        ROOT / "tools/sanitized.sh",
+        sys.executable,
+        "-m",
+        "pytest",
+        "-xq",
+        "--capture=sys",
+        "-m",
+        "toolchain",
+        *tests,
+    ]
+    environment = {**os.environ, "PYMASK_SIMULATED_TREE": str(tree)}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    found = re.search(
+        r"^FAILED tests/\S+|ERROR: AddressSanitizer: \S+|runtime error: .*",
+        result.stdout + result.stderr,
+        re.M,
+    )
+    if result.returncode and not found:
+        raise SystemExit(f"the tests did not run:\n{result.stdout[-3000:]}{result.stderr[-3000:]}")
+    return found and found[0]
+
+
+def main() -> int:
+    tree = ROOT / "build/planted"
+    shutil.rmtree(tree, ignore_errors=True)
+    shutil.copytree(ROOT / "csrc", tree / "csrc")
+    if failure := first_failure(tree):
+        raise SystemExit(f"the tests fail with no fault planted: {failure}")
+    missed = 0
+    for name, (file, right, wrong) in FAULTS.items():
+        path = tree / "csrc" / file
+        source = path.read_text()
+        if source.count(right) != 1:
+            raise SystemExit(f"{file} no longer holds {right!r} exactly once")
+        path.write_text(source.replace(right, wrong))
+        failure = first_failure(tree)
+        path.write_text(source)
+        print(f"{name}: {'caught, ' + failure if failure else 'MISSED'}", flush=True)
+        missed += failure is None
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,155 @@
+"""Runs every transformers architecture that builds from a small config, with and without pymask.
+
+Each gets a padded batch under `eager` and, where it has one, `sdpa`. Outputs must be bit-identical
+under `pymask.hf.enable()`, and close to eager's under `attn_implementation="pymask"`.
+"""
+
+import argparse
+import collections
+import inspect
+import multiprocessing
+import re
+import resource
+import sys
+import warnings
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import transformers
+from torch.utils._pytree import tree_leaves
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
+
+import pymask
+
+SECONDS, MOST_PARAMETERS, MOST_BYTES = 60, 150e6, 12 << 30
+# Patterns for the names of a config's ints, and what to make them.
+LAYERS = r"(num|n)(_hidden|_decoder)?_layers?|(en|de)coder_layers|depth"
+WIDTHS = {
+    r"hidden_size(_global)?|d_model|n_embd|(embed_)?dim|embedding_size": 64,
+    r"(\w+_)?intermediate_size(_mlp)?|(\w+_)?ffn_(dim|hidden_size)|d_ff|n_inner|hidden_dim|\w+_lora_rank": 32,
+    r"head_dim|d_kv|rotary_dim": 16,
+    r"(num|n)(_key_value)?_heads?|\w+_attention_heads|sliding_window|attention_chunk_size|local_attention": 4,
+}
+
+
+def shrink(config: Any, widths: bool) -> None:
+    given = vars(config)
+    layers = getattr(config, "num_hidden_layers", None)
+    for name, value in list(given.items()):
+        if isinstance(value, transformers.PretrainedConfig):
+            shrink(value, widths)
+        elif type(value) is int and re.fullmatch(LAYERS, name):
+            given[name] = min(value, 4)
+        elif isinstance(value, list) and len(value) == layers and layers > 4:
+            given[name] = value[:2] + value[-2:]
+        elif type(value) is int and widths:
+            given[name] = next((size for names, size in WIDTHS.items() if re.fullmatch(names, name)), value)
+
+
+def build(name: str, attention: str, widths: bool) -> Any:
+    config = transformers.AutoConfig.for_model(name)
+    shrink(config, widths)
+    factory = transformers.AutoModel if name in MODEL_MAPPING_NAMES else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        size = factory.from_config(config, attn_implementation=attention).num_parameters()
+    if size > MOST_PARAMETERS:
+        raise MemoryError(f"{size} parameters")
+    torch.manual_seed(0)
+    return factory.from_config(config, attn_implementation=attention).float().eval()
+
+
+@torch.no_grad()
+def forward(model: Any) -> list[torch.Tensor]:
+    ids = torch.arange(24).reshape(2, 12) % 13 + 3
+    inputs = {"input_ids": ids, "attention_mask": (torch.arange(12) < torch.tensor([[12], [9]])).long()}
+    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        inputs["decoder_input_ids"] = ids[:, :6]
+    torch.manual_seed(0)
+    return [leaf for leaf in tree_leaves(model(**inputs)) if isinstance(leaf, torch.Tensor)]
+
+
+def agree(ours: list[torch.Tensor], theirs: list[torch.Tensor], tolerance: float) -> bool:
+    return len(ours) == len(theirs) and all(
+        a.shape == b.shape and torch.allclose(a, b, tolerance, tolerance, equal_nan=True)
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def compare(name: str, widths: bool, results: Connection) -> None:
+    """Sends each verdict as soon as it is known, so that a crash is blamed on the right side."""
+    expected, models = {}, {}
+    for attention in ("eager", "sdpa"):
+        try:
+            models[attention] = build(name, attention, widths)
+            expected[attention] = forward(models[attention])
+        except Exception:
+            if attention == "eager":
+                return
+    results.send(("DIFFERENT", "DIFFERENT"))
+    pymask.hf.enable()
+    if not all(agree(forward(models[attention]), outputs, 0) for attention, outputs in expected.items()):
+        return
+    counts = pymask.hf.stats()
+    masks = (
+        "handed back" if counts["handed_back"] else "identical" if counts["native"] else "asks for no mask"
+    )
+    results.send((masks, "DIFFERENT"))
+    try:
+        outputs = forward(build(name, "pymask", widths))
+    except Exception as error:
+        results.send((masks, f"error: {type(error).__name__}"))
+    else:
+        # Rows without a key are zeros under SDPA, so either reference will do.
+        results.send(
+            (
+                masks,
+                "close" if any(agree(outputs, known, 1e-3) for known in expected.values()) else "DIFFERENT",
+            )
+        )
+
+
+def isolated(name: str, widths: bool, results: Connection) -> None:
+    resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
+    compare(name, widths, results)
+
+
+def verdicts(name: str) -> tuple[str, str]:
+    context = multiprocessing.get_context("fork")
+    for widths in (True, False):
+        reader, writer = context.Pipe(duplex=False)
+        child = context.Process(target=isolated, args=(name, widths, writer))
+        child.start()
+        child.join(SECONDS)
+        child.kill()
+        latest = None
+        while reader.poll():
+            latest = reader.recv()
+        if latest:
+            return latest
+    return "not built", "not built"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", default=sorted({*MODEL_MAPPING_NAMES, *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES})
+    )
+    names = parser.parse_args().names
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(50)
+    with pymask.hf.enabled():  # imports what every child needs
+        build("llama", "eager", widths=True)
+    totals = collections.Counter(), collections.Counter()
+    for name in names:
+        found = verdicts(name)
+        print(name, *found, sep="\t", flush=True)
+        for total, verdict in zip(totals, found, strict=True):
+            total[verdict] += 1
+    print(f'\nenable(): {dict(totals[0])}\nattn_implementation="pymask": {dict(totals[1])}')
+    return 1 if any(total["DIFFERENT"] for total in totals) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
