@@ -1,5 +1,7 @@
 """Attention that skips what the mask hides, as calls of torch's SDPA."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +20,9 @@ from ._request import Offset, Request, fit_batch, resolve
 from ._sdpa import sdpa_tensor
 from ._slicing import Slicer
 
-# Elsewhere, what SDPA gives for a row without keys depends on the backend that it picks.
-_ZEROES_EMPTY_ROWS = ("cpu",)
+# Here SDPA gives zeros for a row without keys, and takes grouped heads beside a mask. Elsewhere the
+# first depends on the backend that it picks, and the second can make it build every score.
+_FORGIVING_DEVICES = ("cpu",)
 
 
 def attention(
@@ -96,7 +99,7 @@ class Attender:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         if self._is_causal is not None:
-            return F.scaled_dot_product_attention(query, key, value, is_causal=self._is_causal, **options)
+            return _sdpa(query, key, value, None, self._is_causal, **options)
         batch, heads, _, size = query.shape
         if not self._planned:
             self._planned, self._plan = True, plan(self._request, batch, heads * size)
@@ -109,10 +112,10 @@ class Attender:
         samples = zip(
             *(tensor.expand(batch, -1, -1, -1).split(1) for tensor in (query, key, value)), strict=True
         )
-        outputs = [
+        outputs = (
             self._tiled(queries, keys, values, sample, self._plan.tiles[sample], options)
             for sample, (queries, keys, values) in enumerate(samples)
-        ]
+        )
         return _concatenate(outputs, 0, query)
 
     def _tiled(
@@ -126,14 +129,14 @@ class Attender:
     ) -> Tensor:
         request = self._request if sample is None else self._request.of_sample(sample)
         keys, values = Slicer(key), Slicer(value)
-        outputs = []
-        for tile, queries in zip(tiles, query.split([len(tile.rows) for tile in tiles], 2), strict=True):
+
+        def attend(tile: Tile, queries: Tensor) -> Tensor:
             tensors = queries, keys.take(tile.keys), values.take(tile.keys)
             if tile.masked:
-                outputs.append(self._masked(*tensors, request, sample, tile, options))
-            else:
-                outputs.append(F.scaled_dot_product_attention(*tensors, **options))
-        return _concatenate(outputs, 2, query)
+                return self._masked(*tensors, request, sample, tile, options)
+            return _sdpa(*tensors, None, False, **options)
+
+        return _concatenate(map(attend, tiles, query.split([len(tile.rows) for tile in tiles], 2)), 2, query)
 
     def _masked(
         self,
@@ -152,8 +155,29 @@ class Attender:
             if name not in self._biases:
                 self._biases[name] = _bias(request, tile, query.dtype)
             bias, empty_rows = self._biases[name]
-        output = F.scaled_dot_product_attention(query, key, value, bias, **options)
+        output = _sdpa(query, key, value, bias, False, **options)
         return output if empty_rows is None else output.masked_fill(empty_rows, 0)
+
+
+def _sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    is_causal: bool,
+    enable_gqa: bool,
+    **options: Any,
+) -> Tensor:
+    if enable_gqa and query.device.type not in _FORGIVING_DEVICES:
+        suits_flash = bias is None and query.element_size() == 2 and key.shape[3] == value.shape[3] <= 256
+        if not suits_flash or (is_causal and query.shape[2] != key.shape[2]):
+            groups, enable_gqa = query.shape[1] // key.shape[1], False
+            key, value = (
+                tensor[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2) for tensor in (key, value)
+            )
+    return F.scaled_dot_product_attention(
+        query, key, value, bias, is_causal=is_causal, enable_gqa=enable_gqa, **options
+    )
 
 
 def _with_ids(leaf: Leaf) -> Leaf:
@@ -170,16 +194,26 @@ def _bias(request: Request, tile: Tile | None, dtype: torch.dtype) -> tuple[Tens
     parts = [request] if tile is None else [request.part(tile.rows, span) for span in tile.keys]
     pieces = [sdpa_tensor(part, dtype) for part in parts]
     bias = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
-    if request.device.type in _ZEROES_EMPTY_ROWS:
+    if request.device.type in _FORGIVING_DEVICES:
         return bias, None
     empty_rows = bias.amax(-1, keepdim=True) < 0
     return bias.masked_fill_(empty_rows, 0), empty_rows
 
 
-def _concatenate(outputs: list[Tensor], dim: int, query: Tensor) -> Tensor:
+def _concatenate(outputs: Iterator[Tensor], dim: int, query: Tensor) -> Tensor:
     """Follows the query's memory layout, as SDPA does."""
-    if len(outputs) == 1:
-        return outputs[0]
-    if query.stride(1) >= query.stride(2):
-        return torch.cat(outputs, dim)
-    return torch.cat([output.transpose(1, 2) for output in outputs], min(dim, 1)).transpose(1, 2)
+    first = next(outputs)
+    if first.shape[dim] == query.shape[dim]:
+        return first
+    outputs = itertools.chain([first], outputs)
+    rows_dim = 1 if query.stride(1) < query.stride(2) else 2
+    if first.requires_grad:
+        swapped = [output.transpose(2, rows_dim) for output in outputs]
+        return torch.cat(swapped, min(dim, rows_dim)).transpose(2, rows_dim)
+    # Nothing keeps the pieces, so each is copied while it is in cache and its memory used again.
+    whole = first.new_empty((*query.transpose(2, rows_dim).shape[:3], first.shape[3])).transpose(2, rows_dim)
+    done = 0
+    for output in outputs:
+        whole.narrow(dim, done, output.shape[dim]).copy_(output)
+        done += output.shape[dim]
+    return whole

@@ -34,6 +34,8 @@ def integer(name: str, value: Any, low: int, high: int, advice: str = "") -> int
         return value
     if isinstance(value, Tensor) and is_jit_tracing():
         return cast(int, value)
+    if is_dynamo_compiling() and not isinstance(value, (int, float, Tensor)) and hasattr(value, "ndim"):
+        value = value.tolist()  # dynamo sees a NumPy scalar as an array
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{name} must be an int, got {describe(value)}")
     number = cast(int, value) if isinstance(value, (int, torch.SymInt)) else operator.index(value)

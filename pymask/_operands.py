@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ._checks import MAX_LENGTH, MAX_OFFSET, describe
-from ._tracing import surely
+from ._tracing import is_capturing, surely
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -44,11 +44,14 @@ class Operand:
         tensor = self.tensor
         if tensor.device == device:
             return self
+        if device.type != "cuda" or not tensor.is_cpu or is_compiling():
+            return Operand(self.role, tensor.to(device))
+        if is_capturing(device):
+            raise ValueError(
+                f"{self.role.name} must be a CUDA tensor during graph capture, got data on the CPU"
+            )
         # Pageable memory is staged before the copy returns, so the GPU need not be waited for.
-        staged = (
-            device.type == "cuda" and self.portable and not is_dynamo_compiling() and not tensor.is_pinned()
-        )
-        return Operand(self.role, tensor.to(device, non_blocking=staged))
+        return Operand(self.role, tensor.to(device, non_blocking=not tensor.is_pinned()))
 
     def of_sample(self, sample: int) -> "Operand":
         if self.tensor.dim() != self.role.batched_rank or self.tensor.shape[0] == 1:
@@ -80,6 +83,8 @@ def operand(role: Role, value: object) -> Operand:
 
 
 def is_array(value: object) -> bool:
+    if isinstance(value, (int, torch.SymInt)):  # dynamo cannot ask a symbolic int for attributes
+        return False
     return isinstance(value, (Tensor, list, tuple, range)) or (
         hasattr(value, "__array__") and not hasattr(value, "is_integer") and not hasattr(value, "denominator")
     )
@@ -89,7 +94,8 @@ def _from_host(role: Role, value: Any) -> Tensor:
     if not is_array(value):
         raise TypeError(f"{role.name} must be a tensor, a list or a NumPy array, got {describe(value)}")
     if is_dynamo_compiling():
-        return torch.as_tensor(value, device="cpu")
+        tensor = torch.as_tensor(value, device="cpu")
+        return tensor.long() if surely(tensor.numel() == 0) else tensor
     try:
         if hasattr(value, "__array__"):
             # torch takes neither negative strides nor a foreign byte order.

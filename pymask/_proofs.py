@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from . import _backend
 from ._formula import Formula, Leaf, Not
 from ._operands import Operand
 from ._request import Request
-from ._tracing import PLAIN, is_jit_tracing, surely
+from ._tracing import PLAIN, is_jit_tracing, smaller, surely
 
 
 class _Region(NamedTuple):
@@ -36,10 +35,10 @@ def shortcut(request: Request, allow_sync: bool) -> bool | None:
     if prover.verdict(request.formula, _Region(q, q_last, k, k_last, k - q_last, k_last - q)):
         return False
     # SDPA's is_causal is aligned to the top left, whatever the offsets.
-    above = _Region(q, q + torch.sym_min(rows, columns - 1) - 1, k + 1, k_last, ahead + 1, k_last - q)
+    above = _Region(q, q + smaller(rows, columns - 1) - 1, k + 1, k_last, ahead + 1, k_last - q)
     if prover.verdict(request.formula, above) is not False:
         return None
-    below = _Region(q, q_last, k, k + torch.sym_min(rows, columns) - 1, k - q_last, ahead)
+    below = _Region(q, q_last, k, k + smaller(rows, columns) - 1, k - q_last, ahead)
     return True if prover.verdict(request.formula, below) else None
 
 

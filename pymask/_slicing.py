@@ -15,13 +15,13 @@ class Slicer:
 
     def __init__(self, source: Tensor) -> None:
         self._source = source.detach() if torch.is_grad_enabled() and source.requires_grad else source
-        self._link: Tensor | None = None if self._source is source else _Start.apply(source)
+        self._link: Tensor | None = None if self._source is source else _Start.apply(source)  # type: ignore[no-untyped-call]
 
     def take(self, spans: tuple[range, ...]) -> Tensor:
         if self._link is None:
             return _gather(self._source, spans)
         taken: Tensor
-        self._link, taken = _Take.apply(self._link, self._source, spans)
+        self._link, taken = _Take.apply(self._link, self._source, spans)  # type: ignore[no-untyped-call]
         return taken
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, Final, TypeVar
+from typing import Any, Final, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -101,8 +101,13 @@ def surely(condition: object) -> bool:
     return statically_known_true(condition)  # type: ignore[arg-type]
 
 
+def smaller(one: int, other: int) -> int:
+    """`min` without a guard. Dynamo's own is one already, and in torch 2.10 it refuses sym_min of ints."""
+    return min(one, other) if is_dynamo_compiling() else cast(int, torch.sym_min(one, other))
+
+
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 # Importing dynamo is slow, so if it is not loaded yet, this waits for a Mask to be built under it.

@@ -65,7 +65,7 @@ def test_outputs_and_gradients_on_any_formula(device, like_a_gpu, rng):
     with (
         mock.patch.multiple(_plan, _CPU_COSTS=costs, _GPU_COSTS=costs, _FINEST_KEYS=2, _NARROWEST_GAP=3),
         mock.patch.object(_plan, "_READS_FOR_FREE", () if like_a_gpu else ("cpu",)),
-        mock.patch.object(_attention, "_ZEROES_EMPTY_ROWS", () if like_a_gpu else ("cpu",)),
+        mock.patch.object(_attention, "_FORGIVING_DEVICES", () if like_a_gpu else ("cpu",)),
     ):
         actual = pm.attention(*tensors, case.mask, **geometry, **options)
     dense = case.dense(backend="python", batch_size=case.batch)

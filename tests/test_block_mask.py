@@ -17,7 +17,7 @@ def test_equals_create_block_mask(device, backend, rng):
     dense = case.dense(backend="python")
     batch, _, q_len, kv_len = dense.shape
     expected = create_block_mask(
-        lambda b, h, q, k: dense[b, 0, q, k], batch, 1, q_len, kv_len, device, block_size
+        lambda b, h, q, k: dense[b, h, q, k], batch, 1, q_len, kv_len, device, block_size
     )
     actual = case.mask.to_block_mask(**case.geometry, block_size=block_size, backend=backend)
     assert (actual.seq_lengths, actual.BLOCK_SIZE) == (expected.seq_lengths, expected.BLOCK_SIZE)

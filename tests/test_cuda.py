@@ -84,6 +84,12 @@ def test_graph_replay_sees_changes_made_in_place(device):
     assert not any(map(torch.equal, before, replay()))
 
 
+def test_data_on_the_cpu_is_refused_during_capture(monkeypatch):
+    monkeypatch.setattr("pymask._operands.is_capturing", lambda device: True)
+    with pytest.raises(ValueError, match="parents must be a CUDA tensor"):
+        pm.tree([-1, 0]).to_dense(2, device="cuda:0", backend="python")
+
+
 @contextlib.contextmanager
 def no_sync(device):
     set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda mode: None

@@ -1,10 +1,17 @@
-import matplotlib
 import pytest
 import torch
 
 import pymask as pm
 
-matplotlib.use("Agg")
+
+@pytest.fixture
+def pyplot():
+    """Imported late, since `make gpu-check` collects this file without matplotlib."""
+    from matplotlib import pyplot
+
+    pyplot.switch_backend("Agg")
+    yield pyplot
+    pyplot.close("all")
 
 
 def test_a_small_mask_is_drawn_cell_by_cell(device, backend):
@@ -27,16 +34,15 @@ def test_a_million_tokens_are_summarised():
 
 
 @pytest.mark.parametrize("length", [4, 10**6])
-def test_plot_axes_are_absolute_positions(length):
+def test_plot_axes_are_absolute_positions(pyplot, length):
     ax = pm.sliding_window(2).plot(length, length + 1, kv_offset=100)
     assert (ax.get_xlim(), ax.get_ylim()) == ((99.5, length + 100.5), (length + 100.5, 100.5))
     image = ax.images[0].get_array()
     assert max(image.shape) <= 512
     assert image[0, 0] != image[0, -1] == image[-1, 0]
-    matplotlib.pyplot.close(ax.figure)
 
 
-def test_plot_labels_listed_rows_and_uses_given_axes():
-    ax = matplotlib.figure.Figure().subplots()
+def test_plot_labels_listed_rows_and_uses_given_axes(pyplot):
+    ax = pyplot.subplots()[1]
     assert pm.causal().plot(2, 9, q_indices=[8, 3], ax=ax) is ax
     assert [ax.yaxis.get_major_formatter()(row) for row in (0, 1)] == ["8", "3"]

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from cases import assert_same_bits
@@ -84,6 +85,25 @@ def test_int_arguments_may_be_symbolic(fresh_dynamo):
     assert counter.frame_count == 1
     with pytest.raises(Exception, match="attention_mask must cover"):
         compiled(torch.zeros(2, 4), torch.ones(2, 7), 5, 3)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda valid, n: pm.causal_mask(valid[:, :2], valid, past_len=valid.shape[1] - 2, kv_len=20),
+        lambda valid, n: pm.causal_mask(valid[:, :2], valid, past_len=n, kv_len=20, kv_offset=n - 2),
+        lambda valid, n: (pm.prefix(n) | pm.chunked(n) & pm.dilated(n)).to_dense(9, q_offset=n, batch_size=n),
+        lambda valid, n: (pm.tree([], start=n) | pm.window(left=n, right=n)).to_sdpa(40)["attn_mask"],
+        lambda valid, n: pm.sliding_window(np.int64(3)).to_dense(valid.shape[1]),
+        lambda valid, n: (pm.documents(np.arange(20) // 3) & pm.padding(valid)).to_dense(valid.shape[1]),
+    ],
+)
+def test_every_kind_of_argument_compiles_once(fresh_dynamo, build):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(build, fullgraph=True, dynamic=True, backend=counter)
+    for length, n in ((9, 5), (13, 4)):
+        assert torch.equal(compiled(inputs(length)[0], n), build(inputs(length)[0], n))
+    assert counter.frame_count == 1
 
 
 def test_a_compiled_causal_mask_needs_no_tensor_and_out_is_filled(fresh_dynamo):

@@ -129,6 +129,9 @@ def packed():
 
 
 def generate(model, inputs, steps=6, **options):
+    is_static = options.get("cache_implementation") == "static"
+    if is_static and model.config.model_type == "llama4_text" and Version("5.17.0") == VERSION:
+        pytest.skip("this transformers raises TypeError on a chunked static cache")
     return model.generate(
         **inputs,
         max_new_tokens=steps,

@@ -7,7 +7,8 @@ run_on() {
   local folder=$PWD/build/transformers-$1
   [ -d "$folder" ] || pip install -q --no-warn-conflicts --target "$folder" "transformers==$1"
   echo "transformers $1"
-  PYTHONPATH=$folder python -m pytest -q "${@:2}"
+  # Plugins of the newer packages underneath would import modules that these lack.
+  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$folder python -m pytest -p xdist -q "${@:2}"
 }
 
 run_on 4.44.2 tests/hf/test_legacy.py -k cache_position

@@ -1,10 +1,12 @@
 """A mask that travels through a model as a tensor, and is built only if the model reads it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 
 from .. import _dense
@@ -12,6 +14,7 @@ from .._attention import Attender
 from .._checks import hidden_value
 from .._operands import Operand
 from .._request import Request
+from .._tracing import TRACED
 
 
 class Source:
@@ -22,13 +25,24 @@ class Source:
         self.request = request.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
         self.shape = (batch, 1, request.q_len, request.kv_len)
         self.dtype = dtype
-        self.attender = Attender(self.request, reuse=True)
+        self._attender = Attender(self.request, reuse=True)
         self.built: Tensor | None = None
 
+    def attender(self) -> Attender:
+        return Attender(self._traced()) if is_compiling() else self._attender
+
     def dense(self) -> Tensor:
-        if self.built is None:
-            self.built = _dense.write(self.request, self.shape[0], self.dtype, hidden_value(None, self.dtype))
-        return self.built
+        if self.built is not None:
+            return self.built
+        request = self._traced() if is_compiling() else self.request
+        built = _dense.write(request, self.shape[0], self.dtype, hidden_value(None, self.dtype))
+        if not is_compiling():
+            self.built = built
+        return built
+
+    def _traced(self) -> Request:
+        """The mask was asked for eagerly, but a layer compiled on its own is reading it."""
+        return replace(self.request, mode=TRACED)
 
 
 class DeferredMask(Tensor):
@@ -37,10 +51,6 @@ class DeferredMask(Tensor):
     source: Source
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def of(request: Request, batch: int, dtype: torch.dtype) -> "DeferredMask":
-        return DeferredMask(Source(request, batch, dtype))
 
     def __new__(cls, source: Source) -> "DeferredMask":
         mask = Tensor._make_wrapper_subclass(

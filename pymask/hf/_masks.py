@@ -12,7 +12,7 @@ from .._block_mask import to_block_mask
 from .._checks import FLOATS, hidden_value
 from .._tracing import PLAIN, is_exporting, is_jit_tracing, mode_for
 from ._call import Call, understand
-from ._deferred import DeferredMask
+from ._deferred import DeferredMask, Source
 from ._stock import Stock
 from ._symbols import KEY, QUERY, SAMPLE
 
@@ -73,7 +73,7 @@ class MaskServer:
         may_be_compiled = call.q_len == 1 and not given.get("allow_is_causal_skip", True)
         if may_be_compiled or not request.is_eager():
             return _whole(call, dtype)
-        return DeferredMask.of(request, call.batch, dtype)
+        return DeferredMask(Source(request, call.batch, dtype))
 
     def _understand(
         self, positional: tuple[Any, ...], given: dict[str, Any], possible: bool = True

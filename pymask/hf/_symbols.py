@@ -109,7 +109,7 @@ class Sample(Symbol):
             or not index.is_ordered()
         ):
             raise Inexpressible
-        if not index.tables and index.end is not None and table.shape[1] < index.end:
+        if len(index.tables) == 0 and index.end is not None and table.shape[1] < index.end:
             raise Inexpressible
         read = Index(index.axis, index.end, self.batch, (*index.tables, table))
         if table.dtype is torch.bool and index.axis == KEY:
@@ -179,7 +179,7 @@ class Index(_Comparable):
         return self.new_ones(shape, dtype).negated()
 
     def is_ordered(self) -> bool:
-        return not self.tables or self.tables[-1].dtype in _ORDERED
+        return len(self.tables) == 0 or self.tables[-1].dtype in _ORDERED
 
     def reads_like(self, other: "Index") -> bool:
         if self.origins is not other.origins or len(self.tables) != len(other.tables):
@@ -196,11 +196,11 @@ class Index(_Comparable):
         """A position pattern, read at this index's coordinates."""
         if not self.is_ordered():
             raise Inexpressible
-        if not self.tables and self.origins is None:
+        if len(self.tables) == 0 and self.origins is None:
             return Truth(Leaf(kind, arguments), axes)
         if self.origins is None:
             at = Operand(POSITIONS, self.table())
-        elif self.tables:
+        elif len(self.tables) > 0:
             at = Operand(POSITIONS, self.table() - _first(self.origins, self.batch)[:, None])
         else:
             at = Operand(ORIGINS, _first(self.origins, self.batch))
@@ -226,14 +226,19 @@ class Index(_Comparable):
 
     def __ge__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0 and self.plus == 0 and self.origins is None:
-            if not self.tables:
+            if len(self.tables) == 0:
                 return Truth(True, self.axis)
             if self.axis == QUERY and self.is_ordered():
                 return NonNegative(self)
         return super().__ge__(other)
 
     def __eq__(self, other: Any) -> Any:
-        if isinstance(other, Index) and self.tables and self.origins is None and self.plus == other.plus == 0:
+        if (
+            isinstance(other, Index)
+            and len(self.tables) > 0
+            and self.origins is None
+            and self.plus == other.plus == 0
+        ):
             _require_query_and_key(self, other)
             return Truth(
                 Leaf("documents", {"ids": Operand(DOCUMENT_IDS, self.table())}), SAMPLE | QUERY | KEY, self

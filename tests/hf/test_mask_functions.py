@@ -130,7 +130,7 @@ INEXPRESSIBLE = [
     lambda b, h, q, k: (q < 3) & (k <= q),
     lambda b, h, q, k: torch.where(q > 2, k <= q, k >= q),
     lambda b, h, q, k: IDS[b, q] == IDS.flip(0)[b, k],
-    lambda b, h, q, k: IDS[0, q] == IDS[0, k],
+    lambda b, h, q, k: IDS[0][q] == IDS[0][k],
     lambda b, h, q, k: IDS[b, q - 1] == IDS[b, k - 1],
     lambda b, h, q, k: (IDS > 0)[b, q] & (k <= q),
     lambda b, h, q, k: (q + 1) // 2 == k // 2,

@@ -98,6 +98,19 @@ def test_fullgraph_compile_with_a_static_cache(fresh_dynamo, name, attention):
     assert graphs and all("pymask.dense" in graph.code for graph in graphs)
 
 
+@pytest.mark.parametrize("name", ["mistral", "llama4_text"])
+@pytest.mark.parametrize("attention", ["sdpa", "pymask"])
+def test_fullgraph_compile_of_a_packed_training_step(fresh_dynamo, name, attention):
+    needs_version("5", "stock does not compile this")
+    graphs, expected = [], tiny(name, "sdpa")(**packed()).logits
+    with pm.hf.enabled():
+        compiled = torch.compile(
+            tiny(name, attention), fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+        )
+        torch.testing.assert_close(compiled(**packed()).logits, expected, atol=1e-4, rtol=1e-4)
+    assert ["pymask.dense" in graph.code for graph in graphs] == [True]
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(fresh_dynamo, strict):
     needs_version("5", "its own masks do not export")

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from tiny_models import DECODERS, OTHERS, generate, left_padded, model_inputs, needs_version, packed, tiny
 
 import pymask as pm
@@ -100,3 +101,49 @@ def test_an_unknown_keyword_without_a_dense_path_is_an_error():
     query = torch.zeros(1, 1, 2, 4)
     with pytest.raises(ValueError, match="cannot serve alibi"):
         attention_forward(torch.nn.Identity(), query, query, query, None, alibi=query)
+
+
+def test_a_keyword_meant_for_a_special_kernel_is_an_error():
+    """Off eager and SDPA, this model passes block indices in place of a mask."""
+    if "minimax_m3_vl_text" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the model")
+    options = {**DECODERS["llama"], "num_hidden_layers": 1, "layer_types": ["indexed_attention"]}
+    options |= {
+        "num_local_experts": 2,
+        "num_experts_per_tok": 1,
+        "rotary_dim": 8,
+        "mlp_layer_types": ["dense"],
+    }
+    config = transformers.AutoConfig.for_model("minimax_m3_vl_text", **options)
+    with pytest.raises(ValueError, match="cannot serve block_indices"):
+        transformers.AutoModel.from_config(config, attn_implementation="pymask")(left_padded()["input_ids"])
+
+
+def test_a_callers_own_keyword_keeps_the_tiles():
+    with mock.patch.object(Source, "dense") as dense:
+        assert_like_eager("mistral", lambda model: model(**packed(), shift_labels=torch.zeros(1)).logits)
+    assert dense.call_count == 0
+
+
+def test_a_bias_added_to_the_mask_gets_its_gradient():
+    def gradient(model):
+        bias = torch.zeros(11, 11, requires_grad=True)
+
+        def add_bias(module, arguments, keywords):
+            keywords["attention_mask"] += bias
+
+        model.model.layers[0].register_forward_pre_hook(add_bias, with_kwargs=True)
+        return torch.autograd.grad(model(left_padded()["input_ids"]).logits.square().mean(), bias)
+
+    assert_like_eager("llama", gradient)
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_layers_compiled_one_by_one(fresh_dynamo, name):
+    def run(model):
+        for layer in model.model.layers:
+            layer.compile(fullgraph=True, backend="aot_eager")
+        inputs = left_padded()
+        return model(**inputs, use_cache=False).logits[inputs["attention_mask"].bool()]
+
+    assert_like_eager(name, run)
