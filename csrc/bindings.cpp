@@ -1,32 +1,14 @@
-// pymask._C: validates each call, then runs it on the device of its output.
+// pymask._C: validates each op's arguments, and turns them into a job.
 #include <pybind11/stl.h>
 
-#include <cstdlib>
-#include <optional>
-#include <string_view>
-
 #include "decode.h"
-#include "kernels.h"
-#include "torch_runtime.h"
+#include "dispatch.h"
+#include "quick.h"
 
 namespace py = pybind11;
 
 namespace pymask {
 namespace {
-
-constexpr bool kHasCuda = sizeof(PYMASK_CUDA_ARCHS) > 1;
-
-template <class OnCpu, class OnCuda>
-void run(int device, OnCpu on_cpu, [[maybe_unused]] OnCuda on_cuda) {
-  const py::gil_scoped_release unlocked;
-  if (device == kCpu) return on_cpu();
-  if constexpr (kHasCuda) {
-    const torch_runtime::DeviceGuard guard(device);
-    on_cuda(torch_runtime::current_stream(device));
-  } else {
-    throw std::runtime_error("this build of pymask has no CUDA kernels");
-  }
-}
 
 void require_separate_cells(const Tensor& out) {
   if (out.sizes[3] > 1 && out.strides[3] != out.width) refuse("out", "must have contiguous rows");
@@ -38,52 +20,15 @@ void require_separate_cells(const Tensor& out) {
   }
 }
 
-Tensor dense_output(py::handle output) {
+void dense(py::handle output, const py::list& tensors, const std::vector<int64_t>& code,
+           uint64_t hidden, bool unmask) {
   const Tensor out(output, "out");
   if (out.encoding != Encoding::kFloating) out.require_dtype(Dtype::kBool);
   if (out.rank != 4 || out.sizes[1] != 1) refuse("out", "must be [B, 1, Q, K]");
-  if (!out.empty()) require_separate_cells(out);
-  return out;
-}
-
-void write_dense(const Program& program, const Tensor& out, uint64_t hidden, bool unmask) {
+  const Program program = decode_program(code, tensors, out, out.sizes[2], out.sizes[3]);
   if (out.empty()) return;
-  const bool additive = out.encoding == Encoding::kFloating;
-  const DenseJob job{out.data,  out.strides[0], out.strides[2], !additive, additive ? hidden : 0,
-                     out.width, unmask};
-  run(
-      out.device, [&] { cpu::dense(program, job); },
-      [&](auto stream) { cuda::dense(program, job, stream); });
-}
-
-void dense(py::handle output, const py::list& tensors, const std::vector<int64_t>& code,
-           uint64_t hidden, bool unmask) {
-  const Tensor out = dense_output(output);
-  write_dense(decode_program(code, tensors, out, out.sizes[2], out.sizes[3]), out, hidden, unmask);
-}
-
-bool is_set_to(const char* variable, std::string_view expected) {
-  const char* value = std::getenv(variable);
-  return (value ? value : "") == expected;
-}
-
-// Serves pymask/_quick.py. Returns false, with nothing written, where the general path must decide.
-bool padded_window(py::handle output, py::handle input, std::optional<int64_t> left,
-                   std::optional<int64_t> right, int64_t q_offset, int64_t kv_offset,
-                   uint64_t hidden) {
-  const char* backend = "PYMASK_BACKEND";
-  if (!(is_set_to(backend, "") || is_set_to(backend, "native") || is_set_to(backend, "auto")))
-    return false;
-  const Tensor out = dense_output(output), valid(input, "valid");
-  out.require_beside(valid);
-  const Program program =
-      padded_window_program(out, valid, left.value_or(-1), right.value_or(-1), q_offset, kv_offset);
-  if (valid.dtype != Dtype::kBool && (valid.device == kCpu || is_set_to("PYMASK_CHECK", "1"))) {
-    if (valid.device != kCpu || valid.encoding == Encoding::kFloating) return false;
-    if (!cpu::only_zeros_and_ones(program.views[0], program.samples)) return false;
-  }
-  write_dense(program, out, hidden, false);
-  return true;
+  require_separate_cells(out);
+  write_dense(program, out, out.device, hidden, unmask);
 }
 
 void tile_states(py::handle output, const py::list& tensors, const std::vector<int64_t>& code,
@@ -194,6 +139,7 @@ std::string cuda_problem([[maybe_unused]] int device) {
 PYBIND11_MODULE(_C, module) {
   using namespace pymask;
   prepare_tensor_reading();
+  prepare_quick_path();
   torch_runtime::require_cpu_symbols();
   module.attr("cuda_archs") = PYMASK_CUDA_ARCHS;
   module.def("dense", dense);

@@ -21,11 +21,6 @@ Enum member(int64_t value, const char* field) {
   return Enum(within(value, 0, int64_t(Enum::kCount) - 1, field));
 }
 
-Axis counted_axis(int64_t length, int64_t offset) {
-  return {within(length, 0, kMaxLength, "a length"),
-          within(offset, -kMaxOffset, kMaxOffset, "an offset"), View{}, false, false};
-}
-
 class Decoder {
  public:
   Decoder(Program& program, const pybind11::list& tensors, const Tensor& out) : program_(program) {
@@ -36,9 +31,9 @@ class Decoder {
   }
 
   Axis axis(int64_t length, int64_t offset, int64_t shift, int64_t listing) const {
-    Axis axis = counted_axis(length, offset);
-    axis.placed = shift != -1;
-    axis.listed = listing != -1;
+    Axis axis{within(length, 0, kMaxLength, "a length"),
+              within(offset, -kMaxOffset, kMaxOffset, "an offset"), View{}, shift != -1,
+              listing != -1};
     if (axis.listed) {
       axis.places = integers(listing).per_token(program_.samples);
       within(axis.places.length, length, length, "a number of q_indices");
@@ -138,21 +133,6 @@ Program decode_program(const std::vector<int64_t>& code, const pybind11::list& t
     program.stack_depth = greater(program.stack_depth, depth);
   }
   within(depth, 1, 1, "a final stack depth");
-  return program;
-}
-
-Program padded_window_program(const Tensor& out, const Tensor& valid, int64_t left, int64_t right,
-                              int64_t q_offset, int64_t kv_offset) {
-  Program program{};
-  program.samples = out.sizes[0];
-  program.rows = counted_axis(out.sizes[2], q_offset);
-  program.columns = counted_axis(out.sizes[3], kv_offset);
-  program.step_count = 2;
-  program.stack_depth = 1;
-  program.steps[0] = {left, right, Relation::kWindow, Join::kPush, Coordinate::kPosition, false,
-                      -1,   -1};
-  program.steps[1] = {0, 0, Relation::kValid, Join::kAnd, Coordinate::kPosition, false, -1, 0};
-  program.views[0] = valid.per_token(program.samples);
   return program;
 }
 

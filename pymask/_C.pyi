@@ -4,15 +4,17 @@ cuda_archs: str
 
 def dense(out: Tensor, tensors: list[Tensor], code: list[int], hidden: int, unmask: bool, /) -> None: ...
 def padded_window(
-    out: Tensor,
     valid: Tensor,
     left: int | None,
     right: int | None,
-    q_offset: int,
-    kv_offset: int,
+    q_len: object,
+    kv_len: object,
+    q_offset: object,
+    kv_offset: object,
+    dtype: object,
     hidden: int,
     /,
-) -> bool: ...
+) -> Tensor | None: ...
 def tile_states(
     out: Tensor, tensors: list[Tensor], code: list[int], q_len: int, kv_len: int, rows: int, columns: int, /
 ) -> None: ...

@@ -40,32 +40,28 @@ def causal_mask(
     if len(shape) not in (2, 3):
         raise ValueError(f"inputs must be [B, Q] or [B, Q, D], got shape {list(shape)}")
     batch, q_len = shape[0], shape[1]
+    formula: Formula = CAUSAL
     if sliding_window is not None:
-        sliding_window = integer("sliding_window", sliding_window, 1, INT64_MAX, ". Use None for no window")
+        size = integer("sliding_window", sliding_window, 1, INT64_MAX, ". Use None for no window")
+        formula = Leaf("sliding_window", {"size": size, "sinks": 0})
 
-    is_usual = fill is None and unmask_empty_rows is False and backend == "auto"
+    is_usual = fill is None and unmask_empty_rows is False and backend == "auto" and not is_compiling()
     if (
         is_usual
-        and not is_compiling()
         and type(inputs) is Tensor
         and type(attention_mask) is Tensor
         and type(past_len) is int
         and type(kv_offset) is int
     ):
-        fits = kv_len is not None or attention_mask.numel() == batch * (past_len + q_len)
+        given, tokens = attention_mask.shape, past_len + q_len
+        fits = len(given) == 2 and given[0] == batch and (kv_len is not None or given[1] == tokens)
         if fits and attention_mask.device == device:
-            left = None if sliding_window is None else sliding_window - 1
-            columns = past_len + q_len - kv_offset if kv_len is None else kv_len
-            mask = _quick.padded_window(
-                attention_mask, left, 0, batch, q_len, columns, past_len, kv_offset, dtype
-            )
+            columns = tokens - kv_offset if kv_len is None else kv_len
+            mask = _quick.padded(formula, attention_mask, q_len, columns, past_len, kv_offset, dtype)
             if mask is not None:
                 return mask
 
     hidden = _checks.hidden_value(fill, _checks.mask_dtype(dtype))
-    formula: Formula = CAUSAL
-    if sliding_window is not None:
-        formula = Leaf("sliding_window", {"size": sliding_window, "sinks": 0})
     valid = None if attention_mask is None else operand(ATTENTION_MASK, attention_mask)
     if valid is not None:
         formula = Pair(formula, Leaf("padding", {"valid": valid}), True)

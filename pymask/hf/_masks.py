@@ -113,7 +113,7 @@ def _whole(call: Call, dtype: torch.dtype) -> Tensor:
         and not is_compiling()
         and call.valid.device == call.device
     ):
-        mask = _quick.with_padding(
+        mask = _quick.padded(
             call.pattern, call.valid, call.q_len, call.kv_len, call.q_offset, call.kv_offset, dtype
         )
         if mask is not None:
