@@ -113,7 +113,7 @@ def prefill(report: Report) -> None:
             with pm.hf.enabled():
                 out = builders[0]()
                 assert all(torch.equal(out, build()) for build in builders[1:])
-                times = seconds(device, *builders, rounds=3)
+                times = seconds(device, *builders)
             times += seconds(device, partial(ours, valid, length, window, out=out), partial(out.fill_, 1))
             report.row(f"{batch} x {length} x {length}, {window}", str(dtype)[6:], *map(duration, times))
             rows.append((*times, out.nbytes))

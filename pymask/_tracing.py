@@ -1,4 +1,4 @@
-"""Finds out who is watching a call. Everything that pymask needs of torch's internals is here."""
+"""Finds out who is watching a call, and keeps dynamo able to trace one."""
 
 import sys
 from collections.abc import Callable, Sequence

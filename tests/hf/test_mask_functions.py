@@ -215,3 +215,15 @@ def test_an_unknown_interface_is_refused_and_left_alone(monkeypatch, change):
     with pytest.raises(RuntimeError, match="does not recognise"):
         pm.hf.enable()
     assert dict(REGISTRY) == before
+
+
+def test_a_block_mask_under_fullgraph_compile(fresh_dynamo):
+    def build(valid):
+        function = stock.sliding_window_causal_mask_function(150)
+        return REGISTRY["flex_attention"](**sizes(2, 300, 400), mask_function=function, attention_mask=valid)
+
+    valid = torch.arange(300) >= torch.tensor([[0], [140]])
+    with pm.hf.enabled():
+        actual, expected = torch.compile(build, fullgraph=True, backend="aot_eager")(valid), build(valid)
+    for name in TABLES:
+        assert_same_bits(getattr(actual, name), getattr(expected, name))
