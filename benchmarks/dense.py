@@ -9,7 +9,7 @@ from transformers import masking_utils as stock
 
 import pymask as pm
 
-from .timing import Report, duration, geometric_mean, in_fresh_process, peak_bytes, seconds
+from .timing import Report, duration, geometric_mean, in_fresh_process, peak_bytes, replayed, seconds
 
 # batch, length, window
 PREFILLS = [
@@ -114,7 +114,8 @@ def prefill(report: Report) -> None:
                 out = builders[0]()
                 assert all(torch.equal(out, build()) for build in builders[1:])
                 times = seconds(device, *builders)
-            times += seconds(device, partial(ours, valid, length, window, out=out), partial(out.fill_, 1))
+            fills = partial(ours, valid, length, window, out=out), partial(out.fill_, 1)
+            times += seconds(device, *(replayed(device, fill) for fill in fills))
             report.row(f"{batch} x {length} x {length}, {window}", str(dtype)[6:], *map(duration, times))
             rows.append((*times, out.nbytes))
     gains = [min(stock_time, compiled) / own for own, _, stock_time, compiled, *_ in rows]

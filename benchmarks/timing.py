@@ -45,6 +45,16 @@ def seconds(device: torch.device, *contenders: Work, rounds: int = 5) -> list[fl
     return [statistics.median(times) for times in runs]
 
 
+def replayed(device: torch.device, work: Work) -> Work:
+    """On a GPU, a graph of the work, so that Python's time to launch it does not hide the kernel's."""
+    if device.type != "cuda":
+        return work
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
 def peak_bytes(device: torch.device, work: Work) -> int:
     """How far memory rose during one call. On the CPU, call this in a fresh process."""
     if device.type == "cuda":

@@ -33,7 +33,7 @@ class Costs(NamedTuple):
     finest_rows: int
 
 
-# The CPU's were fitted to the benchmarks. A GPU's are estimates, which err towards fewer tiles.
+# Estimates. The benchmarks bear out the CPU's. A GPU's are unmeasured, and err towards fewer tiles.
 _CPU_COSTS = Costs(call=1.5e6, extra_rows=48, finest_rows=64)
 _GPU_COSTS = Costs(call=2.5e9, extra_rows=256, finest_rows=512)
 _READS_FOR_FREE = ("cpu",)
@@ -49,7 +49,8 @@ def plan(request: Request, batch: int, width: int) -> Plan | None:
     if not request.is_eager():
         return None
     work = batch * width * request.kv_len * (request.q_len + 4)
-    if work < _CALLS_WORTH_A_PLAN * costs.call or ignores_query(request.formula):
+    mask_is_small = request.batch * request.q_len * request.kv_len <= _LARGEST_MASK
+    if (mask_is_small and work < _CALLS_WORTH_A_PLAN * costs.call) or ignores_query(request.formula):
         return None
     surveyed = _survey(request)
     if surveyed is None:
@@ -59,7 +60,7 @@ def plan(request: Request, batch: int, width: int) -> Plan | None:
     states = tile_states(surveyed, rows, keys).cpu()
     used = states != EMPTY
     used_tiles = int(used.count_nonzero())
-    if used_tiles > 0.9 * used.numel() and request.batch * request.q_len * request.kv_len <= _LARGEST_MASK:
+    if mask_is_small and used_tiles > 0.9 * used.numel():
         return None
     full = (states == FULL) & (surveyed is request)
 

@@ -122,6 +122,13 @@ def test_a_decode_step_reads_only_its_window_and_sinks(calls):
     assert calls == [(1, 544, False)]
 
 
+def test_a_huge_mask_is_never_built_even_for_little_work(calls, monkeypatch):
+    monkeypatch.setattr(_plan, "_CPU_COSTS", _plan._GPU_COSTS)
+    key = torch.randn(1, 1, 8192, 4)
+    pm.attention(key, key, key, pm.sliding_window(64))
+    assert max(queries * keys for queries, keys, _ in calls) <= 8192**2 // 2
+
+
 def test_a_gpu_plans_windows_and_padding_without_reading(monkeypatch):
     monkeypatch.setattr(_plan, "_READS_FOR_FREE", ())
     with mock.patch.object(_plan, "tile_states", wraps=_plan.tile_states) as survey:
