@@ -5,7 +5,17 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from tiny_models import DECODERS, OTHERS, generate, left_padded, model_inputs, needs_version, packed, tiny
+from tiny_models import (
+    DECODERS,
+    OTHERS,
+    VERSION,
+    generate,
+    left_padded,
+    model_inputs,
+    needs_version,
+    packed,
+    tiny,
+)
 
 import pymask as pm
 from pymask import _attention, _plan
@@ -107,7 +117,8 @@ def test_a_keyword_meant_for_a_special_kernel_is_an_error():
     """Off eager and SDPA, this model passes block indices in place of a mask."""
     if "minimax_m3_vl_text" not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks the model")
-    options = {**DECODERS["llama"], "num_hidden_layers": 1, "layer_types": ["indexed_attention"]}
+    sparse = "minimax_m3_sparse" if (VERSION.major, VERSION.minor) == (5, 17) else "indexed_attention"
+    options = {**DECODERS["llama"], "num_hidden_layers": 1, "layer_types": [sparse]}
     options |= {
         "num_local_experts": 2,
         "num_experts_per_tok": 1,
