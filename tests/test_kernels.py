@@ -8,6 +8,8 @@ from cases import DTYPES, TABLES, assert_same_bits, random_case, seeds
 from hypothesis import given
 
 import pymask as pm
+from pymask._formula import Leaf
+from pymask._operands import POSITIONS, Operand
 
 
 def random_options(rng):
@@ -115,3 +117,15 @@ def test_the_deepest_formula_of_the_largest_patterns(kernel_device):
     native, python = (mask.at(positions).to_dense(50, backend=name) for name in ("native", "python"))
     assert 0 < python.sum() < python.numel()
     assert_same_bits(native, python)
+
+
+def test_the_pattern_that_only_pymask_hf_builds(kernel_device):
+    """It has no constructor, so the random cases never reach it."""
+    positions = torch.arange(70, device=kernel_device) - torch.tensor([[0], [41]], device=kernel_device)
+    mask = pm.Mask(Leaf("from_zero", {}, Operand(POSITIONS, positions)))
+    expected = (positions >= 0)[:, None, :, None].expand(2, 1, 70, 70)
+    for backend in ("native", "python"):
+        assert torch.equal(mask.to_dense(70, backend=backend), expected)
+    native, python = (mask.to_block_mask(70, block_size=16, backend=name) for name in ("native", "python"))
+    for name in TABLES:
+        assert_same_bits(getattr(native, name), getattr(python, name))
