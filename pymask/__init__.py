@@ -1,25 +1,17 @@
 """Attention masks for PyTorch: describe one once, and get every form that a kernel wants."""
 
 from . import hf, legacy, testing
-from ._attention import attention
-from ._backend import build_info
-from ._functions import causal_mask, padding_mask
+from ._api.attention import attention
+from ._api.functions import causal_mask, padding_mask
+from ._backends.extension import build_info
 from ._mask import Mask
-from ._patterns import (
-    block_causal,
-    causal,
-    chunked,
-    dilated,
-    documents,
-    full,
-    groups,
-    padding,
-    prefix,
-    sliding_window,
-    tree,
-    window,
-)
-from ._varlen import Varlen
+from ._outputs.varlen import Varlen
+from ._patterns.documents import documents, groups
+from ._patterns.heads import per_head
+from ._patterns.padding import padding, prefix
+from ._patterns.periodic import block_causal, chunked, dilated
+from ._patterns.trees import tree
+from ._patterns.windows import causal, full, sliding_window, window
 from ._version import __version__ as __version__
 
 __all__ = [
@@ -39,6 +31,7 @@ __all__ = [
     "legacy",
     "padding",
     "padding_mask",
+    "per_head",
     "prefix",
     "sliding_window",
     "testing",
@@ -46,7 +39,8 @@ __all__ = [
     "window",
 ]
 
-# Pickles record this module, which leaves the private ones free to move.
+# Pickles record this module, which leaves the private ones free to move. No pickle names Mask, and
+# inspect finds its source by its module.
 for _name in __all__:
-    if callable(globals()[_name]):
+    if callable(globals()[_name]) and _name != "Mask":
         globals()[_name].__module__ = __name__

@@ -3,36 +3,36 @@
 import copy
 import functools
 import operator
-from typing import TYPE_CHECKING, Any, NoReturn
+import sys
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
-from . import _block_mask, _dense, _pictures, _quick, _sdpa, _varlen
-from ._checks import describe
-from ._formula import Formula, Leaf, Not, Pair, at_positions, expression, map_operands, negated
-from ._operands import POSITIONS, Operand, TensorLike, operand
-from ._request import Device, Offset, resolve
-from ._tracing import teach_dynamo_to_invert
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from torch.nn.attention.flex_attention import BlockMask
+from ._backends.binding import Device, Offset, bind
+from ._compat import teach_dynamo_to_invert
+from ._core.checks import describe
+from ._core.expression import AllOf, AnyOf, Branch, ByHead, Not, joined, map_leaves, negated
+from ._core.operands import POSITIONS, Operand, TensorLike, operand
+from ._core.optional import axes, flex_attention
+from ._core.pattern import Formula, Pattern, Placed, map_operands, text, within_limit
+from ._outputs import block_mask, dense, pictures, sdpa, varlen
 
 
 class Mask:
     """Which keys each query may attend to. Patterns build one, and `&`, `|` and `~` combine them.
 
-    Outputs share these arguments. Column `j` is the key at `kv_offset + j`. Row `i` is the query at
-    `q_offset + i`, or at `q_indices[..., i]`; by default the last query is the last key. `device`
+    Outputs share these arguments. Column `j` is the key at `kv_offset + j`, or at `kv_indices[..., j]`,
+    where a negative entry is an empty slot. Row `i` is the query at `q_offset + i`, or at
+    `q_indices[..., i]`; by default the last query is the last key. `device`
     defaults to that of the tensors given, and `backend` is "auto", "native" or "python".
     """
 
     __slots__ = ("_formula",)
 
     def __init__(self, _formula: Formula, /) -> None:
-        if not isinstance(_formula, (Leaf, Not, Pair)):
+        if not isinstance(_formula, (Pattern, Branch)):
             raise TypeError(f"build a Mask with a pattern such as pymask.causal(), got {describe(_formula)}")
         self._formula = _formula
         if is_dynamo_compiling():
@@ -41,12 +41,12 @@ class Mask:
     def __and__(self, other: "Mask") -> "Mask":
         if not isinstance(other, Mask):
             raise _not_a_mask(other)
-        return Mask(Pair(self._formula, other._formula, True))
+        return Mask(within_limit(joined(AllOf, (self._formula, other._formula))))
 
     def __or__(self, other: "Mask") -> "Mask":
         if not isinstance(other, Mask):
             raise _not_a_mask(other)
-        return Mask(Pair(self._formula, other._formula, False))
+        return Mask(within_limit(joined(AnyOf, (self._formula, other._formula))))
 
     # Older dynamo does not derive these.
     __iand__, __ior__ = __and__, __or__
@@ -58,7 +58,7 @@ class Mask:
         raise TypeError("a Mask has no truth value. Combine masks with &, | and ~, not `and`, `or` and `not`")
 
     def __repr__(self) -> str:
-        return expression(self._formula)
+        return text(self._formula)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Mask":
         def duplicate(held: Operand) -> Operand:
@@ -71,24 +71,27 @@ class Mask:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as calls of the public constructors and operators."""
-        import pymask
-
-        node = self._formula
+        public, node = sys.modules["pymask"], self._formula
         if isinstance(node, Not):
-            return operator.invert, (Mask(node.inner),)
-        if isinstance(node, Pair):
-            return operator.and_ if node.is_and else operator.or_, (Mask(node.left), Mask(node.right))
-        if node.at is not None:
-            return operator.methodcaller("at", _as_given(node.at)), (Mask(Leaf(node.kind, node.arguments)),)
-        arguments = {name: _as_given(value) for name, value in node.arguments.items()}
-        return functools.partial(getattr(pymask, node.kind), **arguments), ()
+            return operator.invert, (Mask(node.parts[0]),)
+        if isinstance(node, ByHead):
+            masks = [Mask(part) for part in node.parts]
+            return public.per_head, ([masks[choice] for choice in node.choices],)
+        if isinstance(node, Branch):
+            join = operator.and_ if isinstance(node, AllOf) else operator.or_
+            return functools.reduce, (join, [Mask(part) for part in node.parts])
+        if isinstance(node, Placed):
+            return operator.methodcaller("at", _as_given(node.positions)), (Mask(node.pattern),)
+        arguments = {parameter.name: _as_given(value) for parameter, value in node.given_arguments()}
+        return functools.partial(getattr(public, node.name), **arguments), ()
 
     def at(self, positions: TensorLike) -> "Mask":
         """Makes the position patterns read `positions[b, q]` and `positions[b, k]` for `q` and `k`.
 
         That gives chunks, sinks or a prefix for each document. The innermost `.at` wins.
         """
-        return Mask(at_positions(self._formula, operand(POSITIONS, positions)))
+        held = operand(POSITIONS, positions)
+        return Mask(map_leaves(self._formula, lambda pattern: pattern.at(held)))
 
     def to_dense(
         self,
@@ -98,6 +101,7 @@ class Mask:
         q_offset: Offset | None = None,
         q_indices: TensorLike | None = None,
         kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
         device: Device = None,
         backend: str = "auto",
         dtype: torch.dtype | None = None,
@@ -106,31 +110,18 @@ class Mask:
         batch_size: int | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """A `[B, 1, Q, K]` tensor: bool, or `0.0` and `fill` (default `finfo(dtype).min`).
+        """A `[B, H, Q, K]` tensor: bool, or `0.0` and `fill` (default `finfo(dtype).min`).
 
-        B is 1 if nothing varies by sample, and `batch_size` expands that as a view.
+        B and H are 1 if nothing varies along them, and `batch_size` expands B as a view.
         `unmask_empty_rows` opens the rows that would see no key. `out` is filled and returned.
         """
         if out is not None:
-            _dense.check_out(out)
-        elif (
-            q_indices is None
-            and device is None
-            and fill is None
-            and batch_size is None
-            and unmask_empty_rows is False
-            and backend == "auto"
-            and not is_compiling()
-        ):
-            columns, cell = q_len if kv_len is None else kv_len, torch.bool if dtype is None else dtype
-            mask = _quick.from_formula(self._formula, q_len, columns, q_offset, kv_offset, cell)
-            if mask is not None:
-                return mask
+            dense.check_out(out)
         beside = None if out is None else ("out", out)
-        request = resolve(
-            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, device, backend, beside
+        request = bind(
+            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend, beside
         )
-        return _dense.to_dense(request, dtype, fill, unmask_empty_rows, batch_size, out)
+        return dense.to_dense(request, dtype, fill, unmask_empty_rows, batch_size, out)
 
     def to_sdpa(
         self,
@@ -140,6 +131,7 @@ class Mask:
         q_offset: Offset | None = None,
         q_indices: TensorLike | None = None,
         kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
         device: Device = None,
         backend: str = "auto",
         dtype: torch.dtype = torch.bool,
@@ -149,8 +141,10 @@ class Mask:
 
         Padding of all ones is dropped on the CPU, and on a GPU only with `allow_sync`.
         """
-        request = resolve(self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, device, backend)
-        return _sdpa.to_sdpa(request, dtype, allow_sync)
+        request = bind(
+            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend
+        )
+        return sdpa.to_sdpa(request, dtype, allow_sync)
 
     def to_block_mask(
         self,
@@ -160,22 +154,25 @@ class Mask:
         q_offset: Offset | None = None,
         q_indices: TensorLike | None = None,
         kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
         device: Device = None,
         backend: str = "auto",
         block_size: int | tuple[int, int] = 128,
-    ) -> "BlockMask":
+    ) -> "flex_attention.BlockMask":
         """A FlexAttention BlockMask equal to `create_block_mask`'s, without the dense mask."""
-        request = resolve(self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, device, backend)
-        return _block_mask.to_block_mask(request, block_size)
+        request = bind(
+            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend
+        )
+        return block_mask.to_block_mask(request, block_size)
 
     def to_varlen(
         self, seq_len: int, *, batch_size: int | None = None, device: Device = None
-    ) -> _varlen.Varlen:
+    ) -> varlen.Varlen:
         """Metadata for FlashAttention's varlen kernels. It reads values, so it syncs a GPU.
 
         The mask must be an `&` of padding, contiguous documents, causal and windows.
         """
-        return _varlen.to_varlen(self._formula, seq_len, batch_size, device)
+        return varlen.to_varlen(self._formula, seq_len, batch_size, device)
 
     def draw(
         self,
@@ -185,13 +182,17 @@ class Mask:
         q_offset: Offset | None = None,
         q_indices: TensorLike | None = None,
         kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
         device: Device = None,
         backend: str = "auto",
         sample: int = 0,
+        head: int = 0,
     ) -> str:
         """One line a row: `■` seen, `·` hidden and, where a large mask is tiled, `▒` partly seen."""
-        request = resolve(self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, device, backend)
-        return _pictures.draw(request, sample)
+        request = bind(
+            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend
+        )
+        return pictures.draw(request, sample, head)
 
     def plot(
         self,
@@ -201,14 +202,18 @@ class Mask:
         q_offset: Offset | None = None,
         q_indices: TensorLike | None = None,
         kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
         device: Device = None,
         backend: str = "auto",
         sample: int = 0,
-        ax: "Axes | None" = None,
-    ) -> "Axes":
+        head: int = 0,
+        ax: "axes.Axes | None" = None,
+    ) -> "axes.Axes":
         """Draws on matplotlib axes, labelled in absolute positions. Needs the `plot` extra."""
-        request = resolve(self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, device, backend)
-        return _pictures.plot(request, sample, ax)
+        request = bind(
+            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend
+        )
+        return pictures.plot(request, sample, head, ax)
 
 
 def _not_a_mask(other: object) -> TypeError:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _patterns, _tracing
-from ._functions import causal_mask as _causal_mask
-from ._functions import padding_mask as _padding_mask
+import pymask as _pymask
+
+from . import _internal
 
 __all__ = [
     "AttentionMaskConverter",
@@ -71,7 +71,7 @@ class AttentionMaskConverter:
         valid = _kept(attention_mask_2d, dtype)
         if valid.shape[1] == 1:  # the original broadcasts a single column
             valid = valid.expand(-1, key_value_length)
-        return _causal_mask(
+        return _pymask.causal_mask(
             valid.new_empty(valid.shape[0], query_length, 0),
             valid,
             past_len=key_value_length - query_length,
@@ -88,13 +88,15 @@ class AttentionMaskConverter:
         sliding_window: int | None = None,
     ) -> Tensor:
         batch, queries = input_ids_shape
-        return _patterns.window(left=sliding_window, right=0).to_dense(
+        return _pymask.window(left=sliding_window, right=0).to_dense(
             queries, past_key_values_length + queries, dtype=dtype, device=device, batch_size=batch
         )
 
     @staticmethod
     def _expand_mask(mask: Tensor, dtype: torch.dtype, tgt_len: int | None = None) -> Tensor:
-        return _padding_mask(_kept(mask, dtype), mask.shape[-1] if tgt_len is None else tgt_len, dtype=dtype)
+        return _pymask.padding_mask(
+            _kept(mask, dtype), mask.shape[-1] if tgt_len is None else tgt_len, dtype=dtype
+        )
 
     @staticmethod
     def _unmask_unattended(expanded_mask: Tensor, min_dtype: float) -> Tensor:
@@ -129,8 +131,7 @@ def _kept(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _is_traced(tensor: Tensor) -> bool:
-    mode = _tracing.mode_for([tensor])
-    return mode is _tracing.TRACED or mode is _tracing.PORTABLE or _tracing.is_capturing(tensor.device)
+    return not _internal.has_values(_internal.mode_for([tensor])) or _internal.is_capturing(tensor.device)
 
 
 def _prepare_4d_causal_attention_mask(
@@ -226,7 +227,7 @@ def _prepare_4d_causal_attention_mask_with_cache_position(
     places = cache_position.reshape(-1).to(device).expand(sequence_length)
     if sequence_length != 1:  # the original never hides the top-left triangle
         places = torch.maximum(places, torch.arange(sequence_length, device=device))
-    mask = _patterns.causal()
+    mask = _pymask.causal()
     if attention_mask is not None:
         if attention_mask.shape[-1] > target_length:
             raise ValueError(
@@ -234,7 +235,7 @@ def _prepare_4d_causal_attention_mask_with_cache_position(
                 f"got {attention_mask.shape[-1]}"
             )
         # Negated, so that keys past the end of a short mask stay open.
-        mask &= ~_patterns.padding((attention_mask == 0).expand(batch_size, -1))
+        mask &= ~_pymask.padding((attention_mask == 0).expand(batch_size, -1))
     return mask.to_dense(
         sequence_length,
         target_length,

@@ -3,11 +3,13 @@
 import itertools
 import random
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from hypothesis import strategies
 
 import pymask as pm
+from pymask._backends.binding import bind
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 DTYPES = [torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -30,9 +32,9 @@ seeds = strategies.integers(0, 2**32).map(random.Random)
 
 
 def rows_of(mask):
-    """One sample's mask as words of 1 (seen) and 0."""
+    """Each row, of every sample and head in turn, as a word of 1 (seen) and 0."""
     seen = mask if mask.dtype is torch.bool else mask == 0
-    return " ".join("".join(str(int(cell)) for cell in row) for row in seen[0, 0].tolist())
+    return " ".join("".join(str(int(cell)) for cell in row) for row in seen.flatten(0, 2).tolist())
 
 
 def assert_same_bits(actual, expected):
@@ -41,12 +43,20 @@ def assert_same_bits(actual, expected):
     assert torch.equal(actual.view(as_bits), expected.view(as_bits))
 
 
+class Cell(NamedTuple):
+    sample: int
+    head: int
+    row: int
+    column: int
+
+
 @dataclass
 class Case:
     mask: pm.Mask
     geometry: dict
     batch: int
-    sees: object  # sees(sample, q, k)
+    heads: int
+    sees: object  # sees(cell, q, k)
     queries: list
     keys: list
 
@@ -54,12 +64,19 @@ class Case:
         return self.mask.to_dense(**self.geometry, **options)
 
     def expected(self):
+        """A key of None is an empty slot."""
         cells = [
-            [[self.sees(sample, q, k) for k in self.keys[sample]] for q in self.queries[sample]]
+            k is not None and self.sees(Cell(sample, head, row, column), q, k)
             for sample in range(self.batch)
+            for head in range(self.heads)
+            for row, q in enumerate(self.queries[sample])
+            for column, k in enumerate(self.keys[sample])
         ]
-        shape = (self.batch, 1, self.geometry["q_len"], self.geometry["kv_len"])
+        shape = (self.batch, self.heads, self.geometry["q_len"], self.geometry["kv_len"])
         return torch.tensor(cells, dtype=torch.bool).reshape(shape)
+
+    def request(self, backend="native"):
+        return bind(self.mask._formula, **self.geometry, backend=backend)
 
 
 def random_case(rng, device="cpu", longest=70, shortest=0):
@@ -70,6 +87,7 @@ class _Generator:
     def __init__(self, rng, device, longest, shortest):
         self.rng, self.device = rng, device
         self.batch = rng.choice([1, 1, 2, 3])
+        self.heads, self.has_heads = rng.choice([1, 1, 1, 2, 4]), False
         self.kv_len = rng.choice([shortest, 1, *(rng.randint(shortest, longest) for _ in range(14))])
         self.q_len = rng.choice(
             [shortest, 1, *[self.kv_len] * 7, *(rng.randint(1, longest) for _ in range(7))]
@@ -91,15 +109,32 @@ class _Generator:
         elif style == "tensor":
             geometry["q_offset"], first_queries = self.per_sample(self.place)
         queries = [range(first, first + q_len) for first in first_queries]
+        keys = [range(first, first + self.kv_len) for first in first_keys]
+        if style != "default" and rng.random() < 0.3:
+            del geometry["kv_offset"]
+            geometry["kv_indices"], slots = self.per_token(self.slots)
+            keys = [[k if k >= 0 else None for k in row] for row in slots]
         if style == "indices":
             geometry["q_indices"], queries = self.per_token(lambda: [self.place() for _ in range(q_len)])
         if style in ("tensor", "indices") and rng.random() < 0.3:
             self.tokens = rng.randint(0, self.tokens)  # only int offsets insist on a long enough tensor
         if rng.random() < 0.3:
-            mask, sees = self.band()
+            mask, sees = self.per_head(self.band) if self.heads > 1 else self.band()
         else:
-            mask, sees = self.formula(rng.choice([1, 1, 2, 2, 3, 3, 4, 6, 16]), None)
-        return Case(mask, geometry, batch, sees, queries, [range(k, k + self.kv_len) for k in first_keys])
+            mask, sees = self.formula(rng.choice([1, 1, 2, 2, 3, 3, 4, 6] * 4 + [16, 16, 16, 64]), None)
+        return Case(mask, geometry, batch, self.heads if self.has_heads else 1, sees, queries, keys)
+
+    def slots(self):
+        """A ring buffer that has wrapped, or keys in no order."""
+        turn, filled = self.rng.randint(0, self.kv_len), self.rng.choice([self.kv_len, self.place()])
+        ring = [(j + turn) % self.kv_len if j < filled else -1 for j in range(self.kv_len)]
+        return self.rng.choice([ring, [self.place() for _ in ring]])
+
+    def per_head(self, make):
+        self.has_heads = True
+        distinct = [make() for _ in range(self.rng.randint(1, self.heads))]
+        chosen = [self.rng.choice(distinct) for _ in range(self.heads)]
+        return pm.per_head([mask for mask, _ in chosen]), lambda c, q, k: chosen[c.head][1](c, q, k)
 
     def place(self):
         return self.rng.randint(-2, self.tokens + 2)
@@ -162,7 +197,9 @@ class _Generator:
         positions = None
         if rng.random() < 0.15:
             positions, at = self.per_token(self.position_ids)
-        if patterns == 1:
+        if self.heads > 1 and patterns < 5 and rng.random() < 0.2:
+            mask, sees = self.per_head(lambda: self.formula(patterns, at))
+        elif patterns == 1:
             mask, sees = self.leaf(rng.choice(KINDS), at)
         else:
             split = rng.choice([1, patterns - 1, rng.randint(1, patterns - 1)])
@@ -190,26 +227,28 @@ class _Generator:
         ):
             return mask, sees
         if kind == "prefix":
-            return mask, lambda b, q, k: self.has(k) and sees(b, None, at[b][k])
-        return mask, lambda b, q, k: self.has(q, k) and sees(b, at[b][q], at[b][k])
+            return mask, lambda c, q, k: self.has(k) and sees(c, None, at[c.sample][k])
+        return mask, lambda c, q, k: self.has(q, k) and sees(c, at[c.sample][q], at[c.sample][k])
 
     def has(self, *places):
         return all(0 <= place < self.tokens for place in places)
 
     def _full(self):
-        return pm.full(), lambda b, q, k: True
+        return pm.full(), lambda c, q, k: True
 
     def _causal(self):
-        return pm.causal(), lambda b, q, k: k <= q
+        return pm.causal(), lambda c, q, k: k <= q
 
     def _sliding_window(self):
         size, sinks = self.size(), self.rng.choice([0, 0, self.size()])
-        return pm.sliding_window(size, sinks=sinks), lambda b, q, k: k <= q and (k > q - size or k < sinks)
+        return pm.sliding_window(
+            size, sinks=sinks
+        ), lambda c, q, k: k <= q and (k > q - size or 0 <= k < sinks)
 
     def _window(self):
         left, right = (self.rng.choice([None, 0, self.size(), self.size()]) for _ in range(2))
         return pm.window(left=left, right=right), (
-            lambda b, q, k: (left is None or q - left <= k) and (right is None or k <= q + right)
+            lambda c, q, k: (left is None or q - left <= k) and (right is None or k <= q + right)
         )
 
     def _valid(self):
@@ -219,22 +258,22 @@ class _Generator:
         )
         if valid.is_floating_point() and self.rng.random() < 0.5:
             valid = valid.masked_fill(valid == 0, -0.0)
-        return pm.padding(valid), lambda b, q, k: self.has(k) and rows[b][k] != 0
+        return pm.padding(valid), lambda c, q, k: self.has(k) and rows[c.sample][k] != 0
 
     def _lengths(self):
         lengths, values = self.per_sample(self.place)
-        return pm.padding(lengths=lengths), lambda b, q, k: k < values[b]
+        return pm.padding(lengths=lengths), lambda c, q, k: k < values[c.sample]
 
     def _ids(self):
         ids, rows = self.per_token(self.ids)
-        return pm.documents(ids), lambda b, q, k: self.has(q, k) and rows[b][q] == rows[b][k]
+        return pm.documents(ids), lambda c, q, k: self.has(q, k) and rows[c.sample][q] == rows[c.sample][k]
 
     def _position_ids(self):
         position_ids, rows = self.per_token(self.position_ids)
 
-        def sees(b, q, k):
+        def sees(c, q, k):
             return self.has(q, k) and all(
-                rows[b][i + 1] == rows[b][i] + 1 for i in range(min(q, k), max(q, k))
+                rows[c.sample][i + 1] == rows[c.sample][i] + 1 for i in range(min(q, k), max(q, k))
             )
 
         return pm.documents(position_ids=position_ids), sees
@@ -242,30 +281,30 @@ class _Generator:
     def _cu_seqlens(self):
         ends = sorted([0, *(max(0, self.place()) for _ in range(self.rng.randint(0, 6)))])
         mask = pm.documents(cu_seqlens=self.tensor(ends, self.rng.choice(SIGNED)))
-        return mask, lambda b, q, k: any(a <= q < z and a <= k < z for a, z in itertools.pairwise(ends))
+        return mask, lambda c, q, k: any(a <= q < z and a <= k < z for a, z in itertools.pairwise(ends))
 
     def _groups(self):
         ids, rows = self.per_token(self.ids)
-        return pm.groups(ids), lambda b, q, k: self.has(q, k) and rows[b][q] == rows[b][k] >= 0
+        return pm.groups(ids), lambda c, q, k: self.has(q, k) and rows[c.sample][q] == rows[c.sample][k] >= 0
 
     def _chunked(self):
         size = self.size()
-        return pm.chunked(size), lambda b, q, k: q // size == k // size
+        return pm.chunked(size), lambda c, q, k: q // size == k // size
 
     def _block_causal(self):
         size = self.size()
-        return pm.block_causal(size), lambda b, q, k: k // size <= q // size
+        return pm.block_causal(size), lambda c, q, k: k // size <= q // size
 
     def _prefix(self):
         if self.rng.random() < 0.5:
             length = self.size()
-            return pm.prefix(length), lambda b, q, k: k < length
+            return pm.prefix(length), lambda c, q, k: k < length
         lengths, values = self.per_sample(self.place)
-        return pm.prefix(lengths), lambda b, q, k: k < values[b]
+        return pm.prefix(lengths), lambda c, q, k: k < values[c.sample]
 
     def _dilated(self):
         step = self.size()
-        return pm.dilated(step), lambda b, q, k: (q - k) % step == 0
+        return pm.dilated(step), lambda c, q, k: (q - k) % step == 0
 
     def _tree(self):
         rng = self.rng
@@ -275,12 +314,12 @@ class _Generator:
             lambda: [i - 1 if rng.random() < chain else rng.randint(-1, i - 1) for i in range(count)]
         )
 
-        def sees(b, q, k):
+        def sees(c, q, k):
             if q < start or k < start:
                 return k <= q < start + count
             node = q - start if q < start + count else -1
             while node > k - start:
-                node = rows[b][node]
+                node = rows[c.sample][node]
             return node == k - start
 
         return pm.tree(parents, start=start), sees

@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import pymask
-from pymask import _backend
+from pymask._backends import extension
 
 REQUIRE_CUDA = os.environ.get("PYMASK_REQUIRE_CUDA") == "1"
 
@@ -25,13 +25,13 @@ settings.load_profile("pymask")
 
 def pytest_configure():
     if not pymask.build_info()["native"]:
-        raise pytest.UsageError(f"the tests need pymask._C, but {_backend.import_problem}")
+        raise pytest.UsageError(f"the tests need pymask._C, but {extension.import_problem}")
     if REQUIRE_CUDA and not (torch.cuda.is_available() and pymask.build_info()["cuda"]):
         raise pytest.UsageError("PYMASK_REQUIRE_CUDA=1 needs a GPU and a build with CUDA kernels")
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if simulator_package.SANITIZED:
-        _backend.extension = simulator_package.load().extension
+        extension.kernels = simulator_package.load().extension
 
 
 def pytest_runtest_setup(item):
@@ -59,7 +59,7 @@ def simulator(monkeypatch):
     """Runs the CUDA sources, on the CPU, in place of the CPU kernels."""
     loaded = simulator_package.load()
     loaded.reset()
-    monkeypatch.setattr(_backend, "extension", loaded)
+    monkeypatch.setattr(extension, "kernels", loaded)
     return loaded
 
 

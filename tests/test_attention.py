@@ -9,7 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import pymask as pm
-from pymask import _attention, _plan
+from pymask._attention import attender as _attention
+from pymask._attention import plan as _plan
 
 
 def reference(query, key, value, dense, **options):
@@ -48,10 +49,11 @@ def test_outputs_and_gradients_on_any_formula(device, like_a_gpu, rng):
     geometry = dict(case.geometry)
     q_len, kv_len, _ = (geometry.pop(name) for name in ("q_len", "kv_len", "device"))
     groups, key_batch = rng.choice([1, 2]), rng.choice([case.batch] * 5 + [1])
+    heads = rng.choice([case.heads, case.heads // groups]) if case.heads > 1 else 2
     shapes = [
-        (case.batch, 2 * groups, q_len, 8),
-        (key_batch, 2, kv_len, 8),
-        (key_batch, 2, kv_len, rng.choice([8, 4])),
+        (case.batch, heads * groups, q_len, 8),
+        (key_batch, heads, kv_len, 8),
+        (key_batch, heads, kv_len, rng.choice([8, 4])),
     ]
     tensors = [torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes]
     if rng.random() < 0.5:
@@ -69,6 +71,7 @@ def test_outputs_and_gradients_on_any_formula(device, like_a_gpu, rng):
     ):
         actual = pm.attention(*tensors, case.mask, **geometry, **options)
     dense = case.dense(backend="python", batch_size=case.batch)
+    dense = dense.repeat_interleave(heads * groups // case.heads, dim=1)
     assert_same_with_gradients(actual, reference(*tensors, dense, **options), tensors)
     assert not actual.masked_select(~dense.any(-1, keepdim=True)).any()
 
@@ -93,6 +96,9 @@ def test_a_long_sparse_mask_is_tiled(device, calls, name, dtype, tolerance):
     ]
     with mock.patch.object(_plan, "_GPU_COSTS", _plan._CPU_COSTS):
         actual = pm.attention(*tensors, SPARSE[name])
+    assert sum(queries for queries, _, _ in calls) in (LENGTH, 2 * LENGTH), (
+        "each row, of both samples or of each"
+    )
     assert sum(queries * keys for queries, keys, _ in calls) < 0.3 * LENGTH**2
     expected = reference(
         *(tensor.float() for tensor in tensors), SPARSE[name].to_dense(LENGTH, device=device)
@@ -124,9 +130,10 @@ def test_a_decode_step_reads_only_its_window_and_sinks(calls):
 
 def test_a_huge_mask_is_never_built_even_for_little_work(calls, monkeypatch):
     monkeypatch.setattr(_plan, "_CPU_COSTS", _plan._GPU_COSTS)
-    key = torch.randn(1, 1, 8192, 4)
+    key = torch.randn(1, 1, 2**15, 1)
     pm.attention(key, key, key, pm.sliding_window(64))
-    assert max(queries * keys for queries, keys, _ in calls) <= 8192**2 // 2
+    assert sum(queries for queries, _, _ in calls) == 2**15
+    assert max(queries * keys for queries, keys, _ in calls) <= 2**30 // 32
 
 
 def test_a_gpu_plans_windows_and_padding_without_reading(monkeypatch):

@@ -1,14 +1,19 @@
 """Choosing a backend, and life without the extension."""
 
+import enum
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
+from cases import random_case, seeds
+from hypothesis import given
 
 import pymask as pm
-from pymask import _backend, _fallback
+from pymask._backends import extension, ops, reference
+from pymask._core import wire
 
 
 def run(script):
@@ -36,7 +41,7 @@ def test_build_info():
 )
 def test_the_variable_sets_what_auto_means(monkeypatch, variable, argument, falls_back):
     monkeypatch.setenv("PYMASK_BACKEND", variable)
-    monkeypatch.setattr(_fallback, "dense", lambda *arguments: None)
+    monkeypatch.setattr(reference, "dense", lambda *arguments: None)
     valid = torch.ones(1, 2, dtype=torch.int64)
     assert (pm.causal_mask(valid, valid, backend=argument) is None) == falls_back
 
@@ -51,9 +56,9 @@ def test_a_misspelt_variable_is_an_error(monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_other_devices_fall_back_silently(monkeypatch):
     monkeypatch.delenv("PYMASK_BACKEND")
-    assert not _backend.uses_native("auto", torch.device("mps"), False)
+    assert not extension.uses_native("auto", torch.device("mps"), False)
     with pytest.raises(RuntimeError, match="no native kernels for mps"):
-        _backend.uses_native("native", torch.device("mps"), False)
+        extension.uses_native("native", torch.device("mps"), False)
 
 
 def test_without_the_extension_it_warns_once_and_is_right():
@@ -77,3 +82,72 @@ except RuntimeError as error:
     assert result.stdout == "False [False, False, False, True] 1\n[[[1, 1, 3]]]\nrefused\n"
     assert result.stderr.count("did not import") == 1
     assert "Reinstall" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "cause"),
+    [
+        (torch.version, "hip", "7.0", "built for ROCm"),
+        (extension, "is_in_bad_fork", lambda: True, "forked.*spawn"),
+    ],
+)
+def test_the_warning_gives_the_cause_of_an_unusable_gpu(monkeypatch, owner, name, value, cause):
+    monkeypatch.delenv("PYMASK_BACKEND")
+    monkeypatch.setattr(extension, "_warned", set())
+    monkeypatch.setattr(extension, "_working_gpus", set())
+    monkeypatch.setattr(owner, name, value)
+    with pytest.warns(RuntimeWarning, match=cause):
+        assert not extension.uses_native("auto", torch.device("cuda:0"), False)
+
+
+def test_python_and_the_kernels_number_their_enums_alike():
+    enums = {
+        name: value for name, value in vars(wire).items() if isinstance(value, enum.EnumMeta) and len(value)
+    }
+    assert {name: dict(value.__members__) for name, value in enums.items()} == extension.kernels.enums
+
+
+@given(seeds)
+def test_the_fallback_never_reads_the_lowering(monkeypatch, rng):
+    monkeypatch.setattr("pymask._backends.request.lower", None)
+    case = random_case(rng, longest=5)
+    assert torch.equal(case.dense(backend="python", batch_size=case.batch), case.expected())
+    case.mask.draw(**case.geometry, backend="python")
+
+
+def test_a_call_lowers_once_and_holds_each_tensor_once(monkeypatch):
+    parents, positions = torch.arange(2000) // 2 - 1, torch.arange(2000) % 300
+    local = (pm.sliding_window(9, sinks=2) | pm.chunked(4)).at(positions)
+    mask = pm.per_head([pm.tree(parents) & local, pm.tree(parents) & ~local] * 2)
+    monkeypatch.setattr(ops, "tree_ranks", mock.Mock(wraps=ops.tree_ranks))
+    monkeypatch.setattr(ops, "dense_kernel", mock.Mock(wraps=ops.dense_kernel))
+    pm.attention(*torch.randn(3, 1, 4, 2000, 16), mask & pm.sliding_window(100))
+    assert ops.tree_ranks.call_count == 1
+    assert ops.dense_kernel.call_count > 1
+    tensors, code = ops.dense_kernel.call_args.args[1:3]
+    assert (len(tensors), code[0]) == (2, 2), "the ranks and the positions, in two formulas"
+
+
+def test_private_parts_of_torch_may_vanish():
+    result = run(
+        """
+import importlib.util, re, warnings, torch
+source = open(importlib.util.find_spec("pymask").submodule_search_locations[0] + "/_compat.py").read()
+hidden = []
+for path in re.findall(r'_find\\(\\s*"([\\w.]+)"', source):
+    *owners, name = path.split(".")
+    owner = eval(".".join(["torch", *owners]))
+    hidden.append((owner, name, getattr(owner, name)))
+    setattr(owner, name, None)
+import pymask as pm
+for owner, name, value in hidden:  # torch itself still needs them
+    setattr(owner, name, value)
+from torch.fx.experimental.proxy_tensor import make_fx
+valid = torch.tensor([[0, 1], [1, 1]])
+build = lambda row: pm.causal_mask(row, row)
+outputs = [build(valid), make_fx(build)(valid + 2)(valid), torch.vmap(lambda row: build(row[None])[0])(valid)]
+cells = {tuple(out.flatten().int().tolist()) for out in outputs}
+print(len(hidden) > 10, cells, pm.padding(valid).to_varlen(2).max_seqlen)
+"""
+    )
+    assert result.stdout == "True {(0, 0, 0, 1, 1, 0, 1, 1)} 2\n"

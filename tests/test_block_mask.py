@@ -15,16 +15,16 @@ def test_equals_create_block_mask(device, backend, rng):
     case = random_case(rng, device, longest=rng.choice([30, 280]), shortest=1)
     block_size = rng.choice([128, 16, 5, (32, 8), (7, 64)])
     dense = case.dense(backend="python")
-    batch, _, q_len, kv_len = dense.shape
+    batch, heads, q_len, kv_len = dense.shape
     expected = create_block_mask(
-        lambda b, h, q, k: dense[b, h, q, k], batch, 1, q_len, kv_len, device, block_size
+        lambda b, h, q, k: dense[b, h, q, k], batch, heads, q_len, kv_len, device, block_size
     )
     actual = case.mask.to_block_mask(**case.geometry, block_size=block_size, backend=backend)
     assert (actual.seq_lengths, actual.BLOCK_SIZE) == (expected.seq_lengths, expected.BLOCK_SIZE)
     for name in TABLES:
         assert_same_bits(getattr(actual, name), getattr(expected, name))
         assert getattr(actual, name).is_contiguous()
-    past_the_end = create_mask(actual.mask_mod, case.batch, 1, q_len + 9, kv_len + 9, device)
+    past_the_end = create_mask(actual.mask_mod, case.batch, heads, q_len + 9, kv_len + 9, device)
     assert torch.equal(past_the_end[:, :, :q_len, :kv_len], dense.expand(case.batch, -1, -1, -1))
 
 

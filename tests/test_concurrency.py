@@ -69,3 +69,33 @@ def test_a_mask_releases_its_tensors_without_the_collector():
     (pm.causal() & pm.padding(valid)).to_dense(4)
     del valid
     assert reference() is None
+
+
+@pytest.mark.parametrize("tracer", ["compile", "export"])
+def test_another_thread_is_not_traced(fresh_dynamo, tracer):
+    def elsewhere():
+        assert pm.padding([[0, 1, 1]]).to_varlen(3).indices.tolist() == [1, 2]
+        with pytest.raises(ValueError, match="only 0 and 1"):
+            pm.padding(torch.tensor([1, 2])).to_dense(2)
+        with torch.device("cpu"), torch.profiler.profile(record_shapes=True) as profile:
+            pm.attention(*torch.randn(3, 1, 4, 2000, 16), pm.sliding_window(64))
+        keys = [event.input_shapes[1][2] for event in profile.events() if "scaled_dot_product" in event.name]
+        assert 0 < max(keys) < 1000
+        return torch.compiler.is_compiling()
+
+    flags = []
+
+    def pause(*arguments):
+        with ThreadPoolExecutor(1) as pool:
+            flags.append(pool.submit(elsewhere).result())
+        return arguments[0]
+
+    class Pausing(torch.nn.Module):
+        def forward(self, x):
+            return pause(x) + 1
+
+    if tracer == "compile":
+        torch.compile(lambda x: x + 1, backend=pause)(torch.ones(1))
+    else:
+        torch.export.export(Pausing(), (torch.ones(1),), strict=False)
+    assert len(flags) == 1

@@ -1,15 +1,14 @@
-"""Streams, graphs, syncs and SDPA's backends. On the CPU, the same bodies run without the CUDA parts."""
-
-import contextlib
+"""Streams, graphs, syncs and SDPA's backends. What only a GPU can show is marked `gpu`."""
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pymask as pm
 
-LENGTH = 301
+LENGTH, GPU = 301, "cuda:0"
 
 
 class Inputs:
@@ -38,7 +37,7 @@ class Inputs:
             pm.causal_mask(
                 self.valid, self.valid, dtype=torch.bfloat16, unmask_empty_rows=True, backend=backend
             ),
-            pm.causal_mask(self.valid, self.valid, backend="auto" if backend == "native" else backend),
+            pm.per_head([packed, pm.sliding_window(70)]).to_dense(**geometry, kv_indices=self.positions),
             (pm.sliding_window(50) & pm.padding(self.valid)).to_sdpa(**geometry, dtype=torch.float16)[
                 "attn_mask"
             ],
@@ -50,84 +49,98 @@ class Inputs:
         assert all(torch.equal(*pair) for pair in zip(masks, self.masks("python"), strict=True))
 
 
-def test_on_a_side_stream(device):
-    inputs, module = Inputs(device), torch.get_device_module(device)
+@pytest.mark.gpu
+def test_on_a_side_stream():
+    inputs, stream = Inputs(GPU), torch.cuda.Stream()
     inputs.masks()
-    stream = module.Stream()
-    module.synchronize()
-    with module.stream(stream):
-        if device.type == "cuda":
-            torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the old inputs
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the old inputs
         inputs.change_in_place()
         masks = inputs.masks()
-    module.synchronize()
+    torch.cuda.synchronize()
     inputs.assert_gave(masks)
 
 
-def captured(build, device):
-    """A function that replays `build`."""
-    if device.type != "cuda":
-        return build
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outputs = build()
-    return lambda: graph.replay() or outputs
-
-
-def test_graph_replay_sees_changes_made_in_place(device):
-    inputs = Inputs(device)
+def assert_replays(inputs, replay):
     before = inputs.masks()
-    replay = captured(inputs.masks, device)
     inputs.assert_gave(replay())
     inputs.change_in_place()
     inputs.assert_gave(replay())
     assert not any(map(torch.equal, before, replay()))
 
 
+@pytest.mark.gpu
+def test_graph_replay_sees_changes_made_in_place():
+    inputs, graph = Inputs(GPU), torch.cuda.CUDAGraph()
+    inputs.masks()
+    with torch.cuda.graph(graph):
+        outputs = inputs.masks()
+    assert_replays(inputs, lambda: graph.replay() or outputs)
+
+
+def test_a_recording_of_the_ops_sees_changes_made_in_place():
+    """Like a CUDA graph, it would keep any value that Python had read."""
+    inputs = Inputs("cpu")
+    assert_replays(inputs, make_fx(lambda: inputs.masks())())
+
+
 def test_data_on_the_cpu_is_refused_during_capture(monkeypatch):
-    monkeypatch.setattr("pymask._operands.is_capturing", lambda device: True)
+    monkeypatch.setattr("pymask._core.operands.is_capturing", lambda device: True)
     with pytest.raises(ValueError, match="parents must be a CUDA tensor"):
         pm.tree([-1, 0]).to_dense(2, device="cuda:0", backend="python")
 
 
-@contextlib.contextmanager
-def no_sync(device):
-    set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda mode: None
-    set_mode("error")
+def without_reading(inputs, device):
+    query = torch.randn(2, 2, LENGTH, 16, device=device)
+    listed = pm.documents([0, 0, 1]).to_dense(3, q_offset=torch.tensor(0), device=device)
+    return (
+        inputs.masks(),
+        listed,
+        pm.attention(query, query, query, pm.sliding_window(9) & pm.padding(inputs.valid)),
+    )
+
+
+@pytest.mark.gpu
+def test_nothing_waits_for_the_device():
+    inputs = Inputs(GPU)
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        yield
+        masks, listed, output = without_reading(inputs, GPU)
     finally:
-        set_mode("default")
-
-
-def test_nothing_waits_for_the_device(device):
-    inputs, query = Inputs(device), torch.randn(2, 2, LENGTH, 16, device=device)
-    with no_sync(device):
-        masks = inputs.masks()
-        listed = pm.documents([0, 0, 1]).to_dense(3, q_offset=torch.tensor(0), device=device)
-        output = pm.attention(query, query, query, pm.sliding_window(9) & pm.padding(inputs.valid))
+        torch.cuda.set_sync_debug_mode("default")
     inputs.assert_gave(masks)
     assert listed.sum() == 5
     assert not output[1, :, :20].any()
 
 
-def test_values_are_checked_on_a_gpu_only_when_asked(device, monkeypatch):
-    valid = torch.tensor([[1, 2, 0]], device=device)
-    if device.type == "cuda":
-        assert pm.causal_mask(valid, valid)[0, 0, 2].tolist() == [True, True, False]
+def test_eager_calls_read_no_value_from_another_device(monkeypatch):
+    """Reading a meta tensor raises. Here pymask takes one for a device whose tensors hold values."""
+    monkeypatch.setattr("pymask._backends.binding._META", None)
+    monkeypatch.setattr("pymask._backends.ops.dense_kernel", torch.ops.pymask.dense)
+    masks, listed, output = without_reading(Inputs("meta"), "meta")
+    assert all(tensor.is_meta for tensor in (*masks, listed, output))
+    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+        pm.padding(torch.ones(3, device="meta")).to_sdpa(3, allow_sync=True)
+
+
+@pytest.mark.gpu
+def test_values_are_checked_on_a_gpu_only_when_asked(monkeypatch):
+    valid = torch.tensor([[1, 2, 0]], device=GPU)
+    assert pm.causal_mask(valid, valid)[0, 0, 2].tolist() == [True, True, False]
     monkeypatch.setenv("PYMASK_CHECK", "1")
     with pytest.raises(ValueError, match="only 0 and 1"):
         pm.causal_mask(valid, valid)
 
 
-def test_the_last_device_while_the_first_is_current(device):
+@pytest.mark.gpu
+def test_the_last_device_while_the_first_is_current():
     """A second GPU where there is one, without a skip where there is not."""
-    module = torch.get_device_module(device)
-    last = torch.empty(0, device=torch.device(device.type, module.device_count() - 1)).device
-    inputs, current = Inputs(last), module.current_device()
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+    inputs, current = Inputs(last), torch.cuda.current_device()
     masks = inputs.masks()
     assert {mask.device for mask in masks} == {last}
-    assert module.current_device() == current
+    assert torch.cuda.current_device() == current
     inputs.assert_gave(masks)
 
 

@@ -1,4 +1,4 @@
-"""causal_mask and padding_mask, and the quick path that they share with to_dense."""
+"""causal_mask and padding_mask."""
 
 import pytest
 import torch
@@ -54,7 +54,7 @@ def outcome(build):
 
 
 @given(seeds)
-def test_the_quick_path_gives_the_same_masks_and_errors(kernel_device, monkeypatch, rng):
+def test_both_backends_give_the_same_masks_and_errors(kernel_device, monkeypatch, rng):
     def usually(value, *oddities):
         return value if rng.random() < 0.93 else rng.choice(oddities)
 
@@ -89,16 +89,8 @@ def test_the_quick_path_gives_the_same_masks_and_errors(kernel_device, monkeypat
             q_len, kv_len, q_offset=q_offset, kv_offset=kv_offset, dtype=dtype, backend=backend
         ),
     ):
-        quick, expected = (outcome(lambda: build(backend)) for backend in ("auto", "python"))  # noqa: B023
+        actual, expected = (outcome(lambda: build(backend)) for backend in ("native", "python"))  # noqa: B023
         if isinstance(expected, tuple):
-            assert quick == expected
+            assert actual == expected
         else:
-            assert_same_bits(quick, expected)
-
-
-def test_a_decode_step_takes_the_quick_path(kernel_device, monkeypatch):
-    valid = T([[0, 1, 1]], device=kernel_device)
-    pm.causal().to_dense(1, device=kernel_device)  # a GPU is probed on the general path
-    monkeypatch.setattr("pymask._dense.write", None)
-    assert rows_of(pm.causal_mask(valid[:, :1], valid, past_len=2)) == "011"
-    assert rows_of((pm.sliding_window(1) & pm.padding(valid)).to_dense(1, 3)) == "001"
+            assert_same_bits(actual, expected)

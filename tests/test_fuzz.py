@@ -1,17 +1,16 @@
 """Malformed calls may raise, but never crash. `make sanitize` runs these under ASan and UBSan."""
 
-import contextlib
 import inspect
 import math
 
 import numpy as np
 import torch
-from cases import DTYPES, INT64_MAX, INT64_MIN, random_case, seeds
+from cases import DTYPES, INT64_MAX, INT64_MIN, TABLES, random_case, seeds
 from hypothesis import given
 
 import pymask as pm
-from pymask._lowering import Program
-from pymask._request import resolve
+from pymask._backends.native import placed
+from pymask._core.geometry import START
 
 EDGES = [0, 1, -1, 2, 3, 7, 33, 64, 2**31, -(2**31), 2**32 + 1, 2**60, 2**62, INT64_MAX, INT64_MIN]
 ALL_DTYPES = [
@@ -62,8 +61,19 @@ def spoilt(rng, function, good):
     return {**good, **{name: junk(rng) for name in rng.sample(names, min(len(names), rng.randint(1, 2)))}}
 
 
+def outcome(function, arguments):
+    """The tensors of a result, or the text of a picture or of an error of pymask's own kinds."""
+    try:
+        result = function(**arguments)
+        result = result.to_dense(3) if isinstance(result, pm.Mask) else result
+    except (TypeError, ValueError) as error:
+        assert type(error) in (TypeError, ValueError)
+        return repr(error)
+    return [getattr(result, name) for name in TABLES] if hasattr(result, "mask_mod") else result
+
+
 @given(seeds)
-def test_public_functions_raise_only_their_own_errors(rng):
+def test_both_backends_give_one_result_or_one_error(monkeypatch, rng):
     case, ids = random_case(rng, longest=12), torch.zeros(2, 3, dtype=torch.int64)
     mask, geometry = case.mask, {name: value for name, value in case.geometry.items() if name != "device"}
     query = torch.zeros(2, 2, 3, 4)
@@ -71,6 +81,7 @@ def test_public_functions_raise_only_their_own_errors(rng):
         *((method, geometry) for method in (mask.to_dense, mask.to_sdpa, mask.to_block_mask, mask.draw)),
         (mask.to_varlen, {"seq_len": 3}),
         (mask.at, {}),
+        (pm.per_head, {}),
         *((make, {"size": 2}) for make in (pm.sliding_window, pm.chunked, pm.block_causal)),
         *((make, {}) for make in (pm.padding, pm.documents, pm.groups, pm.prefix, pm.dilated)),
         (pm.window, {"left": 1, "right": 1}),
@@ -82,60 +93,67 @@ def test_public_functions_raise_only_their_own_errors(rng):
         arguments = spoilt(rng, function, good)
         if isinstance(arguments.get("device"), int):  # a GPU index, which torch judges
             del arguments["device"]
-        try:
-            result = function(**arguments)
-            if isinstance(result, pm.Mask):
-                assert torch.equal(*(result.to_dense(3, backend=name) for name in ("native", "python")))
-        except (TypeError, ValueError) as error:
-            assert type(error) in (TypeError, ValueError)
+        results = []
+        for backend in ("native", "python"):
+            monkeypatch.setenv("PYMASK_BACKEND", backend)
+            results.append(outcome(function, arguments))
+        if isinstance(results[0], str) or isinstance(results[1], str):
+            assert results[0] == results[1]
+        else:
+            torch.testing.assert_close(*results, equal_nan=True)
 
 
 @given(seeds)
 def test_ops_stay_inside_their_outputs(kernel_device, rng):
     case, device = random_case(rng, kernel_device, longest=40), kernel_device
-    given = [case.geometry.get(name) for name in ("q_len", "kv_len", "q_offset", "q_indices", "kv_offset")]
-    program, (rows, columns) = Program(resolve(case.mask._formula, *given, device, "native")), given[:2]
+    good_tensors, good_code, good_geometry, *good_places = placed(case.request(), START)
+    rows, columns, planes = case.geometry["q_len"], case.geometry["kv_len"], (case.batch, case.heads)
     arenas = []
 
     def output(dtype, *shape):
-        if rng.random() < 0.08:
+        if spoils and rng.random() < 0.08:
             return odd_tensor(rng, rng.choice([None, shape]), rng.choice([None, dtype]), device)
         arenas.append(torch.full((math.prod(shape) + 128,), 1, dtype=dtype, device=device))
         return arenas[-1][64:-64].view(shape)
 
     def number(good):
-        return rng.choice(EDGES) if rng.random() < 0.05 else good
+        return rng.choice(EDGES) if spoils and rng.random() < 0.05 else good
 
-    for _ in range(4):
-        code, tensors = list(program.code), list(program.tensors)
-        for _ in range(rng.randint(0, 3)):
-            code[rng.randrange(len(code))] = rng.choice([rng.choice(EDGES), rng.randint(0, 12)])
-        code = rng.choice(
-            [code] * 9 + [code[: rng.randrange(len(code))], code + code[5:] * rng.choice([1, 70])]
+    def held(tensor):
+        """Same shapes with wild values are what an unchecked GPU tensor can hold."""
+        if tensor is None:
+            return None
+        wild = odd_tensor(rng, tensor.shape, torch.int64, device)
+        return rng.choice([tensor] * 4 + [wild] * 4 + [odd_tensor(rng, device=device)] * spoils)
+
+    for spoils in (False, True, True, True):
+        code = list(good_code)
+        for _ in range(rng.randint(0, 3 * spoils)):
+            code[rng.randrange(len(code))] = rng.choice([rng.choice(EDGES), rng.randint(0, 17)])
+        code = rng.choice([code] * 9 + [code[: rng.randrange(len(code))], code * 2] * spoils)
+        program = (
+            list(map(held, good_tensors)),
+            code,
+            list(map(number, good_geometry)),
+            *map(held, good_places),
         )
-        # Same shapes with wild values are what an unchecked GPU tensor can hold.
-        for i, tensor in enumerate(tensors):
-            wild = odd_tensor(rng, tensor.shape, torch.int64, device)
-            tensors[i] = rng.choice([tensor] * 4 + [wild] * 4 + [odd_tensor(rng, device=device)])
-        size, ops = rng.choice([1, 5, 64]), torch.ops.pymask
-        states = output(torch.uint8, case.batch, -(-rows // size), -(-columns // size))
-        tables = [output(torch.int32, 2, 1, *shape) for shape in [(rows,), (rows, columns)] * 2]
-        dense = output(rng.choice(DTYPES), case.batch, 1, rows, columns)
+        size, slots, ops = rng.choice([1, 5, 64]), rng.choice([0, 1, 3]), torch.ops.pymask
+        states = output(torch.uint8, *planes, -(-rows // size), -(-columns // size))
+        tables = [output(torch.int32, 2, *shape) for shape in [(rows,), (rows, columns)] * 2]
+        runs = [output(torch.int64, *planes, rows), output(torch.int32, *planes, rows)]
+        runs += [output(torch.int32, *planes, rows, slots) for _ in range(2)]
+        dense = output(rng.choice(DTYPES), *planes, rows, columns)
+        hidden = rng.choice([-1.0, 0.0] + [1e300] * spoils)
+        parents = odd_tensor(rng, *rng.choice([((2, rows), torch.int64)] + [(None, None)] * spoils), device)
         for op, arguments in (
-            (ops.dense, (dense, tensors, code, rng.choice([-1.0, 0.0, 1e300]), rng.random() < 0.5)),
-            (
-                ops.tile_states,
-                (states, tensors, code, number(rows), number(columns), number(size), number(size)),
-            ),
+            (ops.dense, (dense, *program, hidden, rng.random() < 0.5, False)),
+            (ops.tile_states, (states, *program, *map(number, (rows, columns, size, size)))),
             (ops.block_lists, (*tables, odd_tensor(rng, (2, rows, columns), torch.uint8, device))),
-            (
-                ops.tree_ranks,
-                (
-                    output(torch.int64, 2, 2, rows),
-                    odd_tensor(rng, rng.choice([None, (2, rows)]), None, device),
-                ),
-            ),
+            (ops.tree_ranks, (output(torch.int64, 2, 1, rows, 3), parents)),
+            *[(ops.row_runs, (*runs, *program, columns))] * (columns > 0),
         ):
-            with contextlib.suppress(TypeError, ValueError):
+            try:
                 op(*arguments)
+            except (TypeError, ValueError):
+                assert spoils, "wild values alone must reach the kernel"
     assert all((arena[:64] == 1).all() and (arena[-64:] == 1).all() for arena in arenas)

@@ -52,6 +52,11 @@ def spellings(clean, dtypes):
         (lambda x, **options: pm.chunked(2).at(x).to_dense(4, **options), VALID.cumsum(1), INTEGERS),
         (lambda x, **options: pm.prefix(x).to_dense(4, **options), T([1, 3]), INTEGERS),
         (lambda x, **options: pm.causal().to_dense(2, 4, q_offset=x, **options), T([0, 2]), INTEGERS),
+        (
+            lambda x, **options: pm.causal().to_dense(4, q_offset=0, kv_indices=x, **options),
+            VALID.cumsum(1),
+            INTEGERS,
+        ),
         (lambda x, **options: pm.causal().to_dense(4, q_indices=x, **options), VALID.cumsum(1), INTEGERS),
     ],
 )
@@ -110,8 +115,17 @@ def many(count):
     return mask
 
 
+def heads(count):
+    return pm.per_head([pm.sliding_window(head + 1) for head in range(count)])
+
+
+def test_the_limit_on_patterns_is_for_each_head():
+    mask = pm.per_head([many(63), many(1)]) & pm.per_head([~many(1), many(63)])
+    assert rows_of(mask.to_dense(2)) == "00 00 10 11"
+
+
 def test_repeated_negation_and_at_do_not_nest():
-    mask = many(16)
+    mask = many(64)
     for _ in range(3001):
         mask = ~mask.at([0, 1]) if _ % 1000 == 0 else ~mask
     assert rows_of(mask.to_dense(2)) == "01 00"
@@ -151,7 +165,15 @@ WRONG_CONSTRUCTIONS = [
     (lambda: pm.causal() and pm.full(), TypeError, "no truth value"),
     (lambda: pm.causal() & VALID, TypeError, "another Mask"),
     (lambda: pm.Mask("causal"), TypeError, "pattern"),
-    (lambda: many(17), ValueError, "at most 16 patterns, got 17"),
+    (lambda: many(65), ValueError, "at most 64 patterns for each head, got 65"),
+    (lambda: pm.per_head([many(64), many(2)]) & pm.full(), ValueError, "for each head, got 65"),
+    (lambda: pm.per_head([]), ValueError, "got none"),
+    (lambda: pm.per_head(pm.causal()), TypeError, "masks must be a list"),
+    (lambda: pm.per_head([pm.causal(), VALID]), TypeError, r"masks\[1\]"),
+    (lambda: (heads(2) & heads(3)).to_dense(2), ValueError, "1 head, or 2 like the rest.*got 3"),
+    (lambda: heads(2).to_varlen(2), ValueError, "one mask for all heads"),
+    (lambda: heads(2).draw(2, head=2), ValueError, "head must be from 0 to 1"),
+    (lambda: pm.attention(*QKV, heads(2)), ValueError, "1 head, query's 4"),
     (lambda: pm.causal().to_block_mask(4, block_size=0), ValueError, "block_size"),
     (lambda: pm.causal().to_block_mask(4, block_size=(1, 2, 3)), ValueError, "block_size"),
     (lambda: pm.causal().to_block_mask(2**31 - 1), ValueError, "at most"),
@@ -202,6 +224,17 @@ WRONG_OUTPUTS = [
     (pm.causal(), {"q_offset": T(1.0)}, TypeError, "q_offset"),
     (pm.causal(), {"q_offset": 0, "q_indices": range(4)}, ValueError, "both"),
     (pm.causal(), {"q_indices": [0, 1]}, ValueError, "q_len=4"),
+    (pm.causal(), {"kv_indices": range(4)}, ValueError, "needs q_offset or q_indices"),
+    (
+        pm.causal(),
+        {"kv_indices": range(4), "kv_offset": 1, "q_offset": 0},
+        ValueError,
+        "kv_offset or kv_indices",
+    ),
+    (pm.causal(), {"kv_indices": [0, 1], "kv_len": 4, "q_offset": 0}, ValueError, "kv_len=4"),
+    (pm.causal(), {"kv_indices": [0.5] * 4, "q_offset": 0}, TypeError, "kv_indices"),
+    (heads(2), {}, ValueError, r"out must be \[B, 2, 4, 4\]"),
+    (heads(2), {"out": torch.zeros(1, 1, 4, 4).expand(1, 2, 4, 4)}, ValueError, "overlap itself"),
     (pm.causal(), {"dtype": torch.float32}, ValueError, "dtype must be that of out"),
     (pm.causal(), {"dtype": torch.int32}, TypeError, "dtype"),
     (pm.causal(), {"fill": -1e9}, ValueError, "fill.*65504"),

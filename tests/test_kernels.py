@@ -1,6 +1,8 @@
 """The CPU kernels, the CUDA kernels and their simulation against the fallback, bit for bit."""
 
+import functools
 import math
+import operator
 
 import pytest
 import torch
@@ -8,8 +10,8 @@ from cases import DTYPES, TABLES, assert_same_bits, random_case, seeds
 from hypothesis import given
 
 import pymask as pm
-from pymask._formula import Leaf
-from pymask._operands import POSITIONS, Operand
+from pymask._core.geometry import Origin
+from pymask._outputs.dense import write
 
 
 def random_options(rng):
@@ -25,9 +27,10 @@ def random_options(rng):
 def check_into_poison(mask, geometry, batch, options, device, lead, row_gap, sample_gap):
     """Every byte of a strided `out` is written, and no byte around it."""
     expected = mask.to_dense(**geometry, **options, batch_size=batch, backend="python")
-    rows, columns = expected.shape[2:]
+    heads, rows, columns = expected.shape[1:]
     row_stride = columns + row_gap
-    strides = (rows * row_stride + sample_gap, 1, row_stride, 1)
+    head_stride = rows * row_stride + sample_gap
+    strides = (heads * head_stride + row_gap, head_stride, row_stride, 1)
     for poison in (0x5A, 0xA5):
         size = (lead + batch * strides[0] + 32) * expected.element_size()
         actual, wanted = (torch.full((size,), poison, dtype=torch.uint8, device=device) for _ in range(2))
@@ -109,23 +112,38 @@ def test_positions_past_32_bits(kernel_device, mask, offset):
 
 
 def test_the_deepest_formula_of_the_largest_patterns(kernel_device):
-    positions = torch.arange(50, device=kernel_device) % 23
+    positions = torch.arange(90, device=kernel_device) % 71
     mask = pm.sliding_window(2, sinks=1)
-    for size in range(3, 18):
+    for size in range(3, 66):
         leaf = pm.sliding_window(size, sinks=size % 3 + 1)
         mask = ~leaf | mask if size % 2 else leaf & mask
-    native, python = (mask.at(positions).to_dense(50, backend=name) for name in ("native", "python"))
+    native, python = (mask.at(positions).to_dense(90, backend=name) for name in ("native", "python"))
     assert 0 < python.sum() < python.numel()
     assert_same_bits(native, python)
 
 
-def test_the_pattern_that_only_pymask_hf_builds(kernel_device):
-    """It has no constructor, so the random cases never reach it."""
-    positions = torch.arange(70, device=kernel_device) - torch.tensor([[0], [41]], device=kernel_device)
-    mask = pm.Mask(Leaf("from_zero", {}, Operand(POSITIONS, positions)))
-    expected = (positions >= 0)[:, None, :, None].expand(2, 1, 70, 70)
-    for backend in ("native", "python"):
-        assert torch.equal(mask.to_dense(70, backend=backend), expected)
-    native, python = (mask.to_block_mask(70, block_size=16, backend=name) for name in ("native", "python"))
+def test_64_patterns_for_each_of_many_heads(kernel_device):
+    """The program is far larger than a CUDA kernel's parameters."""
+    ids = torch.arange(40, device=kernel_device)
+
+    def of_head(head):
+        return functools.reduce(
+            operator.or_, [pm.documents(ids // (head + 2)) & pm.dilated(n + 1) for n in range(32)]
+        )
+
+    mask = pm.per_head([of_head(head) for head in range(9)])
+    assert_same_bits(mask.to_dense(40, backend="native"), mask.to_dense(40, backend="python"))
+    native, python = (mask.to_block_mask(40, block_size=4, backend=name) for name in ("native", "python"))
     for name in TABLES:
         assert_same_bits(getattr(native, name), getattr(python, name))
+
+
+@given(seeds)
+def test_any_part_of_a_mask(kernel_device, rng):
+    case = random_case(rng, kernel_device, shortest=1)
+    whole = case.dense(backend="python", batch_size=case.batch)
+    origin = Origin(*(rng.randrange(size) for size in whole.shape))
+    shape = tuple(rng.randint(1, size - first) for size, first in zip(whole.shape, origin, strict=True))
+    expected = whole[tuple(slice(first, first + size) for first, size in zip(origin, shape, strict=True))]
+    for backend in ("native", "python"):
+        assert torch.equal(write(case.request(backend), shape, origin=origin), expected)

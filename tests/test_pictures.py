@@ -46,3 +46,12 @@ def test_plot_labels_listed_rows_and_uses_given_axes(pyplot):
     ax = pyplot.subplots()[1]
     assert pm.causal().plot(2, 9, q_indices=[8, 3], ax=ax) is ax
     assert [ax.yaxis.get_major_formatter()(row) for row in (0, 1)] == ["8", "3"]
+
+
+def test_heads_and_listed_keys(backend, pyplot):
+    mask = pm.per_head([pm.causal(), pm.sliding_window(1)])
+    assert mask.draw(2, head=1, backend=backend) == "■·\n·■"
+    assert pm.causal().draw(2, head=5, backend=backend) == "■·\n■■"
+    ring = {"q_len": 1, "q_offset": 4, "kv_indices": [4, 5, 2, -1], "backend": backend}
+    assert mask.draw(**ring) == "q 4 ■·■·  k 4 5 2 -1"
+    assert [mask.plot(**ring).xaxis.get_major_formatter()(column) for column in (0, 2)] == ["4", "2"]

@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 import pickletools
+import typing
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,7 @@ def interface(owner, path, names):
 
 
 def test_names_and_signatures():
-    """Add lines to the file freely. Changing or removing one breaks users."""
+    """Add lines and keywords to the file freely. Changing or removing one breaks users."""
     assert list(interface(pm, "pymask", pm.__all__)) == (DATA / "interface.txt").read_text().splitlines()
     for module in (pm, pm.hf):
         assert {name for name in vars(module) if not name.startswith("_")} == set(module.__all__)
@@ -66,7 +67,11 @@ def test_a_pickle_from_0_1_0_still_loads():
 
 def test_a_pickle_names_nothing_private():
     words = {
-        word for _, word, _ in pickletools.genops(pickle.dumps(every_pattern())) if isinstance(word, str)
+        word
+        for _, word, _ in pickletools.genops(
+            pickle.dumps([pm.per_head(every_pattern()), pm.causal().to_varlen(2)])
+        )
+        if isinstance(word, str)
     }
     assert {word for word in words if "pymask" in word} == {"pymask"}
 
@@ -90,6 +95,7 @@ def test_a_deep_copy_has_its_own_tensors_and_lists_stay_portable():
 def test_repr_reads_like_the_expression():
     text = "(causal() | prefix(3)) & ~(chunked(4) & dilated(2)) & sliding_window(8, sinks=2)"
     text += " & ~window(left=1, right=None)"
+    text += " & per_head([causal() | dilated(2), full(), causal() | dilated(2)])"
     assert repr(eval(text, vars(pm))) == text
     assert (
         repr(pm.padding(lengths=[1, 2]) | pm.causal().at([[0]]))
@@ -100,3 +106,16 @@ def test_repr_reads_like_the_expression():
 def test_a_mask_has_nothing_to_assign_to():
     with pytest.raises(AttributeError):
         pm.sliding_window(3).size = 4
+
+
+def test_source_and_type_hints_can_be_read():
+    assert inspect.getsource(pm.Mask).startswith("class Mask:")
+    calls = [eval(line.partition("(")[0], {"pymask": pm}) for line in interface(pm, "pymask", pm.__all__)]
+    for call in calls:
+        hints = typing.get_type_hints(call)
+        assert not inspect.isfunction(call) or set(hints) == {
+            *inspect.signature(call).parameters,
+            "return",
+        } - {"self"}
+    assert typing.get_type_hints(pm.Mask.to_block_mask)["return"].__name__ == "BlockMask"
+    assert typing.get_type_hints(pm.Mask.plot)["return"].__name__ == "Axes"

@@ -35,7 +35,7 @@ def meaning(arguments, q_len, kv_len):
 @pytest.mark.parametrize("mask", STRUCTURAL, ids=repr)
 def test_every_small_size_attends_like_the_dense_mask(mask):
     for q_len, kv_len, q_offset, kv_offset in itertools.product(
-        range(1, 6), range(1, 6), (None, 0, 1, 4), (0, 2)
+        range(1, 6), range(1, 6), (None, 0, 1, 4), (0, 2, -2)
     ):
         geometry = {"q_len": q_len, "kv_len": kv_len, "q_offset": q_offset, "kv_offset": kv_offset}
         dense, arguments = mask.to_dense(**geometry, backend="python"), mask.to_sdpa(**geometry)
@@ -45,9 +45,9 @@ def test_every_small_size_attends_like_the_dense_mask(mask):
         )
         assert difference.abs().max() < 1e-5, geometry
         needs_no_tensor = dense.all() or torch.equal(dense, torch.ones_like(dense).tril())
-        if needs_no_tensor and q_len == kv_len and q_offset is None:
+        if needs_no_tensor and q_len == kv_len and q_offset is None and kv_offset >= 0:
             assert arguments["attn_mask"] is None, geometry
-        if dense.all():
+        if dense.all() and kv_offset >= 0:
             assert arguments == {"attn_mask": None, "is_causal": False}, geometry
 
 

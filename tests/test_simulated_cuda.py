@@ -9,7 +9,10 @@ from cases import assert_same_bits
 from simulator import OnGpu
 
 import pymask as pm
-from pymask import _backend
+from pymask._backends import extension
+from pymask._backends.binding import bind
+from pymask._backends.native import placed
+from pymask._core.geometry import START
 
 pytestmark = pytest.mark.toolchain
 
@@ -71,6 +74,13 @@ def test_strides_past_2_to_the_32(simulator, pattern, strides):
     [
         (lambda: left_padded(pm.causal(), 20).to_dense(20), 1),
         (lambda: (pm.chunked(3) | pm.documents(cu_seqlens=[0, 9, 20])).to_dense(20), 1),
+        (
+            lambda: left_padded(pm.per_head([pm.causal(), pm.sliding_window(5, sinks=2)] * 32), 20).to_dense(
+                20
+            ),
+            1,
+        ),
+        (lambda: pm.sliding_window(3).to_dense(1, q_offset=5, kv_indices=[4, 5, 2, 3, -1]), 1),
         (lambda: pm.causal().to_dense(20, unmask_empty_rows=True), 2),
     ],
 )
@@ -105,7 +115,9 @@ def test_an_error_is_raised_and_releases_the_guard(simulator, fault, message):
 def test_tensors_on_two_gpus_are_refused(simulator):
     out, valid = OnGpu(torch.empty(1, 1, 2, 2, dtype=torch.bool), 0), OnGpu(torch.ones(2), 1)
     with pytest.raises(ValueError, match="device"):
-        simulator.extension.dense(out, [valid], [0, 0, -1, -1, -1, 9, 0, 0, 0, -1, 0, 0, 0], 0, False)
+        simulator.extension.dense(
+            out, [valid], *placed(bind(pm.padding([1, 1])._formula, 2), START)[1:], 0, False, False
+        )
 
 
 @pytest.mark.parametrize(
@@ -118,15 +130,17 @@ def test_tensors_on_two_gpus_are_refused(simulator):
 )
 def test_an_unusable_gpu_falls_back_with_one_warning(simulator, monkeypatch, fault, code, message):
     monkeypatch.delenv("PYMASK_BACKEND")
-    monkeypatch.setattr(_backend, "_cuda_problems", {})
-    monkeypatch.setattr(_backend, "_warned", set())
-    assert _backend.uses_native("auto", torch.device("cuda:0"), False)
+    monkeypatch.setattr(extension, "_working_gpus", set())
+    monkeypatch.setattr(extension, "_warned", set())
+    assert extension.uses_native("auto", torch.device("cuda:0"), False)
     setattr(simulator.controls, fault, code)
     gpu = torch.device("cuda:1")
     with pytest.warns(RuntimeWarning, match=message):
-        assert not _backend.uses_native("auto", gpu, False)
+        assert not extension.uses_native("auto", gpu, False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert not _backend.uses_native("auto", gpu, False)
+        assert not extension.uses_native("auto", gpu, False)
     with pytest.raises(RuntimeError, match=message):
-        _backend.uses_native("native", gpu, False)
+        extension.uses_native("native", gpu, False)
+    setattr(simulator.controls, fault, 0)
+    assert extension.uses_native("auto", gpu, False), "an error that passes is not remembered"

@@ -13,8 +13,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import pymask as pm
-from pymask._lowering import Program
-from pymask._request import resolve
+from pymask._backends.binding import bind
+from pymask._backends.native import placed
+from pymask._core.geometry import START
 
 
 class Masks(torch.nn.Module):
@@ -40,6 +41,9 @@ class Masks(torch.nn.Module):
             pm.causal_mask(valid[:, :1], valid, past_len=length - 1, **options),
             pm.causal_mask(valid, valid, past_len=offset, kv_len=2 * length, **options),
             pm.padding_mask(valid, 3, **options),
+            pm.per_head([pm.causal(), ~packed, pm.causal()]).to_dense(
+                length, q_offset=offset, kv_indices=positions - 1, **options
+            ),
         )
 
 
@@ -55,11 +59,11 @@ def inputs(length, batch=3, device="cpu"):
 
 
 def assert_right(outputs, arguments):
-    for index, (actual, expected) in enumerate(zip(outputs, Masks("python")(*arguments), strict=True)):
+    for actual, expected in zip(outputs, Masks("python")(*arguments), strict=True):
         if expected is None:  # eager mode can tell that this window hides nothing
             assert not actual.any()
         else:
-            assert_same_bits(actual.contiguous(), expected.contiguous()), index
+            assert_same_bits(actual.contiguous(), expected.contiguous())
 
 
 @pytest.mark.parametrize(("compiler", "backend"), [("inductor", "auto"), ("aot_eager", "python")])
@@ -214,19 +218,25 @@ def test_vmap_over_padding():
 
 def test_opcheck(device):
     valid = inputs(9, device=device)[0]
-    program = Program(
-        resolve((pm.causal() & pm.padding(valid))._formula, 9, 9, None, None, 0, None, "native")
-    )
-    lowered, ops = (program.tensors, program.code), torch.ops.pymask
+    lowered, ops = placed(bind((pm.causal() & pm.padding(valid))._formula, 9), START), torch.ops.pymask
 
     def zeros(dtype, *shape):
         return torch.zeros(shape, dtype=dtype, device=device)
 
-    tables = [zeros(torch.int32, 3, 1, *shape) for shape in [(2,), (2, 5)] * 2]
+    tables = [zeros(torch.int32, 3, *shape) for shape in [(2,), (2, 5)] * 2]
     for op, arguments in (
-        (ops.dense, (zeros(torch.float32, 3, 1, 9, 9), *lowered, -1.0, True)),
-        (ops.tile_states, (zeros(torch.uint8, 3, 3, 5), *lowered, 9, 9, 4, 2)),
+        (ops.dense, (zeros(torch.float32, 3, 1, 9, 9), *lowered, -1.0, True, False)),
+        (ops.tile_states, (zeros(torch.uint8, 3, 1, 3, 5), *lowered, 9, 9, 4, 2)),
         (ops.block_lists, (*tables, zeros(torch.uint8, 3, 2, 5) + 1)),
-        (ops.tree_ranks, (zeros(torch.int64, 3, 2, 9), valid - 1)),
+        (ops.tree_ranks, (zeros(torch.int64, 3, 1, 9, 3), valid - 1)),
+        (
+            ops.row_runs,
+            (
+                zeros(torch.int64, 3, 1, 9),
+                *(zeros(torch.int32, 3, 1, 9, *r) for r in ((), (2,), (2,))),
+                *lowered,
+                9,
+            ),
+        ),
     ):
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}

@@ -1,4 +1,6 @@
+import functools
 import itertools
+import operator
 
 import pytest
 import torch
@@ -42,22 +44,36 @@ def test_is_exact_or_refuses(device, rng):
         pm.sliding_window(rng.randint(1, 5)),
         pm.window(left=rng.choice([None, 0, 2, 2**40]), right=rng.choice([None, 0, 1, 3])),
     ]
-    mask = pm.full()
-    for factor in rng.sample(factors, rng.randint(0, 4)):
-        mask &= factor
-    dense = mask.to_dense(length, batch_size=batch, device=device)[:, 0].cpu()
-    real = dense.diagonal(dim1=1, dim2=2).flatten()
+    chosen = rng.sample(factors, rng.randint(0, 4))
+
+    def cells(parts):
+        dense = functools.reduce(operator.and_, parts, pm.full()).to_dense(
+            length, batch_size=batch, device=device
+        )
+        return torch.block_diag(*dense[:, 0].cpu())
+
+    dense, mask = cells(chosen), functools.reduce(operator.and_, chosen, pm.full())
+    real = dense.diagonal()
     try:
         varlen = mask.to_varlen(length, batch_size=batch, device=device)
     except ValueError as error:
-        assert "recur" in str(error) or "padding hole" in str(error)
+        together = cells([factor for factor in chosen if factor not in factors[-3:]])[real][:, real]
+        starts = torch.cat([torch.ones(1), ~together.diagonal(1)]).cumsum(0)
+        is_contiguous = torch.equal(together, starts[:, None] == starts)
+        assert ("padding hole" if is_contiguous else "recur") in str(error)
+        if is_contiguous:  # the window, counted in real tokens, must then give another mask
+            window = cells([factor for factor in chosen if factor in factors[-3:]])[:length, :length]
+            ranks = torch.arange(len(together))
+            ahead = (ranks - ranks[:, None]).clamp(1 - length, length - 1)
+            counted = torch.where(ahead >= 0, window[0, ahead.abs()], window[ahead.abs(), 0])
+            assert not torch.equal(together & counted, dense[real][:, real])
         return
     assert (varlen.indices.dtype, varlen.cu_seqlens.dtype) == (torch.int64, torch.int32)
     assert varlen.indices.tolist() == real.nonzero().flatten().tolist()
     sizes = varlen.cu_seqlens.diff().tolist()
     assert 0 not in sizes
     assert varlen.max_seqlen == max(sizes, default=0)
-    assert torch.equal(implied_mask(varlen, batch * length)[real], torch.block_diag(*dense)[real])
+    assert torch.equal(implied_mask(varlen, batch * length)[real], dense[real])
 
 
 def attend_separately(query, key, value, varlen):
@@ -134,6 +150,7 @@ def test_literal_metadata(mask, length, indices, boundaries, window):
         (~pm.causal(), "~causal"),
         (pm.causal().at([2, 1, 0]), r"\.at"),
         (pm.groups([0, 0, -1]), "groups"),
+        (pm.prefix([2]), "prefix"),
     ],
 )
 def test_what_it_cannot_express_is_refused(mask, reason):

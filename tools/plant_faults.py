@@ -19,8 +19,8 @@ FAULTS = {
     "dropped tail": ("cuda/strips.cuh", "at_head ? head : columns", "at_head ? head : tail"),
     "32-bit index": (
         "cuda/strips.cuh",
-        "= job.row(strip.sample, strip.first_row)",
-        "= job.out + uint32_t(job.row(strip.sample, strip.first_row) - job.out)",
+        "= job.row(strip.plane, strip.first_row)",
+        "= job.out + uint32_t(job.row(strip.plane, strip.first_row) - job.out)",
     ),
     "misaligned stores": ("cuda/strips.cuh", "-reinterpret_cast<uintptr_t>(row) % kVectorBytes", "0"),
     "missing barrier": ("cuda/dense.cu", "__syncwarp();\n  if (strip.column", "if (strip.column"),

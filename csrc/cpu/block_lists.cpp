@@ -2,9 +2,9 @@
 #include <numeric>
 #include <vector>
 
-#include "../bounds.h"
-#include "../kernels.h"
-#include "parallel.h"
+#include "core/bounds.h"
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
 
 namespace pymask::cpu {
 namespace {
@@ -30,7 +30,10 @@ int32_t list_line(const uint8_t* states, int32_t length, TileState wanted, int32
       next += end - begin;
     } else {
       for (int32_t tile = begin; tile < end; ++tile) {
-        *(states[tile] == wanted ? used++ : unused++) = tile;
+        const bool chosen = states[tile] == wanted;  // without a branch, since it may be random
+        *(chosen ? used : unused) = tile;
+        used += chosen;
+        unused += !chosen;
       }
     }
   }
@@ -41,17 +44,16 @@ int32_t list_line(const uint8_t* states, int32_t length, TileState wanted, int32
 
 void block_lists(const ListJob& job) {
   const int64_t length = job.length, line_bytes = length * int64_t(sizeof(int32_t));
-  prefer_huge_pages(job.mixed_indices, job.samples * job.lines * line_bytes);
-  prefer_huge_pages(job.full_indices, job.samples * job.lines * line_bytes);
   // The extra cache line keeps power-of-two lengths from mapping every line to one cache set.
   const int64_t pitch = length + 64;
-  for_each_piece(job.samples, job.lines, 2 * line_bytes, [&](int64_t sample, Span lines) {
+  for_each_piece(job.planes, job.lines, 2 * line_bytes, [&](int64_t plane, Span lines) {
     std::vector<uint8_t> copies(lesser(kLinesAtOnce, lines.end - lines.begin) * pitch);
     uint8_t* const copy = copies.data();
     const int64_t line_stride = job.line_stride, tile_stride = job.tile_stride;
     for (int64_t first = lines.begin; first < lines.end; first += kLinesAtOnce) {
+      loops::poll();
       const int64_t count = lesser(kLinesAtOnce, lines.end - first);
-      const int64_t flat_line = sample * job.lines + first;
+      const int64_t flat_line = plane * job.lines + first;
       const uint8_t* source = job.line(flat_line);
       if (tile_stride == 1) {
         for (int64_t i = 0; i < count; ++i) {

@@ -1,15 +1,15 @@
 // Writes the cells of one dense row, from runs or from bits.
 #pragma once
 
-#include "../kernels.h"
+#include "core/jobs.h"
 
 namespace pymask::cpu {
 
 template <class Cell>
 class RowWriter {
  public:
-  RowWriter(const DenseJob& job, int64_t sample, int64_t row)
-      : row_(job.row(sample, row)), seen_(Cell(job.seen)), hidden_(Cell(job.hidden)) {}
+  RowWriter(const DenseJob& job, const Plane& plane, int64_t row)
+      : row_(job.row(plane, row)), seen_(Cell(job.seen)), hidden_(Cell(job.hidden)) {}
 
   void fill(Span cells, bool seen) const {
     const Cell cell = seen ? seen_ : hidden_;

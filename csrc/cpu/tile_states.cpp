@@ -1,33 +1,44 @@
-#include <algorithm>
-
-#include "../kernels.h"
-#include "parallel.h"
-#include "sample_index.h"
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
+#include "cpu/scanner.h"
 
 namespace pymask::cpu {
 namespace {
 
+uint8_t state_of(uint64_t some, uint64_t every, uint64_t all) {
+  return (some != 0 ? kFull : 0) | (every != all ? kEmpty : 0);
+}
+
+// Adds what the selected rows hold in one word to its tile's state.
+void add_word(Scanner& scanner, int64_t rows, int64_t word, uint8_t& state) {
+  const uint64_t all = all_of(scanner.columns_of(word));
+  bool exact;
+  const Shared shared = scanner.shared(word, exact);
+  const uint8_t possible = state_of(shared.some, shared.every, all);
+  state |= exact ? possible : state_of(shared.every, shared.some, all);
+  for (int64_t row = 0; row < rows && possible & ~state; ++row) {
+    const uint64_t seen = scanner.bits(row, word);
+    state |= state_of(seen, seen, all);
+  }
+}
+
 // Adds what the selected rows hold to one line of states.
-void add_rows(const SampleIndex& index, int64_t rows, uint8_t* line) {
-  const auto tiles_of = [&](Span words) {
-    return Span{index.tile_of(words.begin), index.tile_of(words.end - 1) + 1};
-  };
+void add_rows(Scanner& scanner, int64_t rows, uint32_t words_per_tile, uint8_t* line) {
+  const auto tile_of = [&](int64_t word) { return line + uint32_t(word) / words_per_tile; };
   const auto known_mixed = [&](Span words) {
-    const Span tiles = tiles_of(words);
-    return line[tiles.begin] == kMixed &&
-           std::all_of(line + tiles.begin, line + tiles.end, [](uint8_t s) { return s == kMixed; });
+    return *tile_of(words.begin) == kMixed &&
+           std::all_of(tile_of(words.begin), tile_of(words.end - 1) + 1,
+                       [](uint8_t state) { return state == kMixed; });
   };
-  index.scan(known_mixed, [&](Span words, TileState state) {
-    const Span tiles = tiles_of(words);
+  scanner.scan(known_mixed, [&](Span words, TileState state) {
     if (state != kMixed) {
-      std::for_each(line + tiles.begin, line + tiles.end, [=](uint8_t& s) { s |= state; });
+      std::for_each(tile_of(words.begin), tile_of(words.end - 1) + 1,
+                    [=](uint8_t& known) { known |= state; });
       return;
     }
-    const Span columns = index.columns_of(words.begin);
-    const uint64_t keys = bits_below<uint64_t>(columns.end - columns.begin);
-    for (int64_t row = 0; row < rows && line[tiles.begin] != kMixed; ++row) {
-      const uint64_t seen = index.bits(row, words.begin) & keys;
-      line[tiles.begin] |= (seen != 0 ? kFull : 0) | (seen != keys ? kEmpty : 0);
+    for (int64_t word = words.begin; word < words.end; ++word) {
+      uint8_t& known = *tile_of(word);
+      if (known != kMixed) add_word(scanner, rows, word, known);
     }
   });
 }
@@ -35,18 +46,18 @@ void add_rows(const SampleIndex& index, int64_t rows, uint8_t* line) {
 }  // namespace
 
 void tile_states(const Program& program, const TileJob& job) {
-  prefer_huge_pages(job.states, program.samples * job.row_tiles * job.column_tiles);
   const int64_t line_cost = job.column_tiles + job.tile_rows * int64_t(sizeof(Interval));
-  for_each_piece(program.samples, job.row_tiles, line_cost, [&](int64_t sample, Span row_tiles) {
-    SampleIndex index(program, sample, job.tile_columns);
+  const uint32_t words_per_tile = ceil_div(job.tile_columns, kWordKeys);
+  for_each_piece(program.planes(), job.row_tiles, line_cost, [&](int64_t flat, Span row_tiles) {
+    Scanner scanner(program, program.plane(flat), job.tile_columns);
     for (int64_t tile = row_tiles.begin; tile < row_tiles.end; ++tile) {
-      uint8_t* line = job.states + (sample * job.row_tiles + tile) * job.column_tiles;
+      uint8_t* line = job.states + (flat * job.row_tiles + tile) * job.column_tiles;
       std::memset(line, 0, job.column_tiles);
       const int64_t end = lesser((tile + 1) * job.tile_rows, program.rows.length);
-      for (int64_t first = tile * job.tile_rows; first < end; first += kGroupRows) {
-        const int64_t rows = lesser(kGroupRows, end - first);
-        index.select({first, first + rows});
-        add_rows(index, rows, line);
+      for (int64_t first = tile * job.tile_rows; first < end; first += kMostGroupRows) {
+        const int64_t rows = lesser(kMostGroupRows, end - first);
+        scanner.select({first, first + rows});
+        add_rows(scanner, rows, words_per_tile, line);
       }
     }
   });

@@ -1,5 +1,5 @@
-#include "../bounds.h"
-#include "launch.cuh"
+#include "core/bounds.h"
+#include "cuda/launch.cuh"
 
 namespace pymask::cuda {
 namespace {
@@ -7,7 +7,7 @@ namespace {
 // Two warps for each line: one lists its mixed tiles, the other its full ones.
 __global__ void __launch_bounds__(kThreadsPerBlock, 1) lists_kernel(const ListJob job) {
   const int64_t line = task_index() / 2;
-  if (line >= job.samples * job.lines) return;
+  if (line >= job.planes * job.lines) return;
   const bool lists_full = task_index() % 2;
   const uint8_t* states = job.line(line);
   const int lane = lane_index();
@@ -34,8 +34,8 @@ __global__ void __launch_bounds__(kThreadsPerBlock, 1) lists_kernel(const ListJo
 
 }  // namespace
 
-void block_lists(const ListJob& job, Stream stream) {
-  launch(lists_kernel, 2 * job.samples * job.lines, 0, stream, job);
+void block_lists(const ListJob& job, const Queue& queue) {
+  launch(lists_kernel, 2 * job.planes * job.lines, 0, queue, job);
 }
 
 }  // namespace pymask::cuda

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "../kernels.h"
+#include "cuda/kernels.h"
 
 namespace pymask::cuda {
 
@@ -21,14 +21,14 @@ __device__ __forceinline__ int64_t task_index() {
 }
 
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), int64_t tasks, size_t shared_bytes, Stream stream,
+void launch(void (*kernel)(Parameters...), int64_t tasks, size_t shared_bytes, const Queue& queue,
             const Parameters&... arguments) {
   const int64_t blocks = ceil_div(tasks, kWarpsPerBlock), layers = ceil_div(blocks, INT32_MAX);
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(unsigned(ceil_div(blocks, layers)), unsigned(layers));
   config.blockDim = dim3(kThreadsPerBlock);
   config.dynamicSmemBytes = shared_bytes;
-  config.stream = static_cast<cudaStream_t>(stream);
+  config.stream = static_cast<cudaStream_t>(queue.stream);
   const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
   if (status != cudaSuccess) {
     throw std::runtime_error(std::string("a pymask CUDA kernel did not launch: ") +

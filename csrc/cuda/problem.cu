@@ -1,5 +1,5 @@
-#include "../torch_runtime.h"
-#include "launch.cuh"
+#include "cuda/launch.cuh"
+#include "runtime/torch_runtime.h"
 
 namespace pymask::cuda {
 namespace {

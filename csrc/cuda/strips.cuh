@@ -8,7 +8,7 @@
 
 #include <numeric>
 
-#include "launch.cuh"
+#include "cuda/device_program.cuh"
 
 namespace pymask::cuda {
 
@@ -23,26 +23,27 @@ inline StripLayout lay_out_strips(const Program& program, const DenseJob& job, i
   // Taller strips spread their set-up further, but a large GPU needs thousands of warps.
   constexpr int64_t kWantedWarps = 4096, kMinRows = 8;
   const int64_t rows = program.rows.length, row_bytes = program.columns.length * job.width;
-  const bool aligned =
-      (reinterpret_cast<uintptr_t>(job.out) | job.sample_stride | job.row_stride | row_bytes) %
-          kVectorBytes ==
-      0;
+  const bool aligned = (reinterpret_cast<uintptr_t>(job.out) | job.sample_stride | job.head_stride |
+                        job.row_stride | row_bytes) %
+                           kVectorBytes ==
+                       0;
   StripLayout layout;
   layout.period = kVectorBytes / std::gcd<int64_t>(job.row_stride, kVectorBytes);
   layout.phases = lesser<int64_t>(layout.period, rows);
   layout.vector_strips = ceil_div(row_bytes / kVectorBytes, kLanes);
   layout.strips_across = layout.vector_strips + !aligned;
-  const int64_t warp_rows = program.samples * rows * layout.strips_across;
+  const int64_t warp_rows = program.planes() * rows * layout.strips_across;
   layout.rows_per_strip = lesser<int64_t>(greater(warp_rows / kWantedWarps, kMinRows), max_rows);
   layout.strips_down = ceil_div(ceil_div(rows, layout.period), layout.rows_per_strip);
-  layout.tasks = program.samples * layout.strips_down * layout.phases * layout.strips_across;
+  layout.tasks = program.planes() * layout.strips_down * layout.phases * layout.strips_across;
   return layout;
 }
 
 // A lane stores kCells cells of each row. The warp reads its keys as kCells words of 32, with
 // neighbouring lanes on neighbouring keys.
 struct Strip {
-  int64_t sample, first_row;
+  Plane plane;
+  int64_t first_row;
   int rows;
   bool is_edge;
   int64_t column;      // of this lane's first cell
@@ -53,7 +54,7 @@ struct Strip {
 
 // Returns false for a warp that has nothing to write.
 template <class Cell>
-__device__ __forceinline__ bool find_strip(const Program& program, const DenseJob& job,
+__device__ __forceinline__ bool find_strip(const DeviceProgram& program, const DenseJob& job,
                                            const StripLayout& layout, Strip& strip) {
   constexpr int kCells = kVectorBytes / sizeof(Cell);
   uint64_t task = task_index();
@@ -65,12 +66,12 @@ __device__ __forceinline__ bool find_strip(const Program& program, const DenseJo
   };
   const int64_t across = take(layout.strips_across), phase = take(layout.phases);
   strip.first_row = take(layout.strips_down) * layout.rows_per_strip * layout.period + phase;
-  strip.sample = task;
+  strip.plane = program.plane(task);
   if (strip.first_row >= program.rows.length) return false;
   const uint32_t rows_left = program.rows.length - strip.first_row;
   strip.rows = lesser((rows_left - 1) / layout.period + 1, layout.rows_per_strip);
 
-  char* row = job.row(strip.sample, strip.first_row);
+  char* row = job.row(strip.plane, strip.first_row);
   const int64_t columns = program.columns.length;
   const int64_t head =
       lesser<int64_t>(-reinterpret_cast<uintptr_t>(row) % kVectorBytes / sizeof(Cell), columns);

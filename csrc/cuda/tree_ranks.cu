@@ -1,5 +1,5 @@
-#include "../tree_ranks.h"
-#include "launch.cuh"
+#include "core/tree_ranks.h"
+#include "cuda/launch.cuh"
 
 namespace pymask::cuda {
 namespace {
@@ -12,8 +12,8 @@ __global__ void __launch_bounds__(kThreadsPerBlock, 1) tree_kernel(const TreeJob
 
 }  // namespace
 
-void tree_ranks(const TreeJob& job, Stream stream) {
-  launch(tree_kernel, ceil_div(job.samples, kLanes), 0, stream, job);
+void tree_ranks(const TreeJob& job, const Queue& queue) {
+  launch(tree_kernel, ceil_div(job.samples, kLanes), 0, queue, job);
 }
 
 }  // namespace pymask::cuda

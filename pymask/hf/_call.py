@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import MAX_PATTERNS
-from .._formula import CAUSAL, EVERYTHING, Formula, Leaf, Not, Pair
-from .._operands import ATTENTION_MASK, Operand
-from .._request import Device, Request, resolve
+import pymask
+
+from .._internal import ATTENTION_MASK, AllOf, Causal, Device, Formula, Operand, Padding, Request, bind
 from ._recover import recover
 from ._stock import Stock
 from ._symbols import KEY, QUERY, SAMPLE
@@ -31,12 +30,12 @@ class Call:
     def request(self) -> Request:
         formula = self.pattern
         if self.valid is not None:
-            formula = Pair(formula, Leaf("padding", {"valid": Operand(ATTENTION_MASK, self.valid)}), True)
+            formula = AllOf((formula, Padding(Operand(ATTENTION_MASK, self.valid))))
         placing = self.q_offset, self.q_indices, self.kv_offset
-        return resolve(formula, self.q_len, self.kv_len, *placing, self.device, "auto", trusted=True)
+        return bind(formula, self.q_len, self.kv_len, *placing, None, self.device, trusted=True)
 
 
-def understand(stock: Stock, given: dict[str, Any]) -> Call | None:
+def understand(stock: Stock, given: dict[str, Any], is_eager: bool) -> Call | None:
     """None for whatever pymask might not build exactly as stock does."""
     batch, kv_len, kv_offset = given["batch_size"], given["kv_length"], given.get("kv_offset", 0)
     if "cache_position" in stock.parameters:
@@ -57,30 +56,22 @@ def understand(stock: Stock, given: dict[str, Any]) -> Call | None:
         return None
 
     function = given.get("mask_function", stock.causal_function)
-    pattern: Formula = CAUSAL
+    pattern: Formula = Causal()
     axes = QUERY | KEY
     if function is not stock.causal_function:
-        truth = recover(function, batch, queries_end, kv_offset + kv_len)
+        truth = recover(function, batch, queries_end, kv_offset + kv_len, is_eager)
         if truth is None:
             return None
         axes = truth.axes
-        pattern = (
-            truth.formula
-            if not isinstance(truth.formula, bool)
-            else EVERYTHING
-            if truth.formula
-            else Not(EVERYTHING)
-        )
+        mask = truth.formula
+        if isinstance(mask, bool):
+            mask = pymask.full() if mask else ~pymask.full()
+        pattern = mask._formula
 
     valid = given.get("attention_mask")
     if valid is not None:
         shape = valid.shape
-        if (
-            valid.dtype is not torch.bool
-            or len(shape) != 2
-            or shape[0] < batch
-            or pattern.size == MAX_PATTERNS
-        ):
+        if valid.dtype is not torch.bool or len(shape) != 2 or shape[0] < batch:
             return None
         valid, axes = valid if shape[0] == batch else valid[:batch], axes | SAMPLE | KEY
     return Call(pattern, valid, axes, batch, q_len, kv_len, q_offset, q_indices, kv_offset, device)

@@ -6,15 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
-from torch.utils._pytree import tree_map_only
+from torch.compiler import is_dynamo_compiling
+from torch.fx.node import map_aggregate
 
-from .. import _dense
-from .._attention import Attender
-from .._checks import hidden_value
-from .._operands import Operand
-from .._request import Request
-from .._tracing import TRACED
+from .._compat import new_wrapper_tensor, no_torch_function
+from .._internal import TRACED, Attender, Operand, Request, write
 
 
 class Source:
@@ -23,26 +19,28 @@ class Source:
     def __init__(self, request: Request, batch: int, dtype: torch.dtype) -> None:
         # A static cache advances its offset in place, before the first layer attends.
         self.request = request.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
-        self.shape = (batch, 1, request.q_len, request.kv_len)
+        self.shape = (batch, 1, request.geometry.rows.length, request.geometry.columns.length)
         self.dtype = dtype
         self._attender = Attender(self.request, reuse=True)
         self.built: Tensor | None = None
 
     def attender(self) -> Attender:
-        return Attender(self._traced()) if is_compiling() else self._attender
+        return Attender(self._traced()) if is_dynamo_compiling() else self._attender
 
     def dense(self) -> Tensor:
         if self.built is not None:
             return self.built
-        request = self._traced() if is_compiling() else self.request
-        built = _dense.write(request, self.shape[0], self.dtype, hidden_value(None, self.dtype))
-        if not is_compiling():
+        request = self._traced() if is_dynamo_compiling() else self.request
+        built = write(request, self.shape, self.dtype)
+        if not is_dynamo_compiling():
             self.built = built
         return built
 
     def _traced(self) -> Request:
         """The mask was asked for eagerly, but a layer compiled on its own is reading it."""
-        return replace(self.request, mode=TRACED)
+        return Request(
+            self.request.formula, replace(self.request.geometry, mode=TRACED), self.request.backend
+        )
 
 
 class DeferredMask(Tensor):
@@ -50,11 +48,12 @@ class DeferredMask(Tensor):
 
     source: Source
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def __new__(cls, source: Source) -> "DeferredMask":
-        mask = Tensor._make_wrapper_subclass(
-            cls, source.shape, dtype=source.dtype, device=source.request.device
+        assert new_wrapper_tensor is not None
+        mask: DeferredMask = new_wrapper_tensor(
+            cls, source.shape, dtype=source.dtype, device=source.request.geometry.device
         )
         mask.source = source
         return mask
@@ -72,5 +71,8 @@ class DeferredMask(Tensor):
     ) -> Any:
         if func is torch.ops.aten.detach.default:  # activation checkpointing does this
             return DeferredMask(args[0].source)
-        args, kwargs = tree_map_only(DeferredMask, lambda mask: mask.source.dense(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return func(*map_aggregate(args, _built), **map_aggregate(kwargs or {}, _built))
+
+
+def _built(argument: Any) -> Any:
+    return argument.source.dense() if isinstance(argument, DeferredMask) else argument

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel
 
-from .._tracing import constant_when_compiled
+from .._compat import constant_when_compiled
 
 # These say nothing that the mask does not.
 _REDUNDANT = frozenset(

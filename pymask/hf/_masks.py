@@ -5,12 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from .. import _backend, _dense, _quick
-from .._block_mask import to_block_mask
-from .._checks import FLOATS, hidden_value
-from .._tracing import PLAIN, is_exporting, is_jit_tracing, mode_for
+from .._compat import new_wrapper_tensor
+from .._internal import (
+    FLOATS,
+    PLAIN,
+    PORTABLE,
+    all_nonzero,
+    has_values,
+    mode_for,
+    to_block_mask,
+    write,
+)
 from ._call import Call, understand
 from ._deferred import DeferredMask, Source
 from ._stock import Stock
@@ -35,13 +41,9 @@ class MaskServer:
             return _whole(call, torch.bool)
         # Like stock's, the mask has storage only along the axes that it varies on.
         request = call.request()
-        if not call.axes & QUERY:
-            request = replace(request, q_len=1, q_shift=None, q_indices=None)
-        if not call.axes & KEY:
-            request = replace(request, kv_len=1)
-        return _dense.write(request, request.batch, torch.bool, 0.0).expand(
-            call.batch, 1, call.q_len, call.kv_len
-        )
+        rows, columns = call.q_len if call.axes & QUERY else 1, call.kv_len if call.axes & KEY else 1
+        stored = write(request, (request.geometry.batch, 1, rows, columns))
+        return stored.expand(call.batch, 1, call.q_len, call.kv_len)
 
     def eager(self, *positional: Any, **given: Any) -> Any:
         dtype = given.get("dtype", torch.float32)
@@ -60,7 +62,8 @@ class MaskServer:
         if call.valid is not None and missing > 0 and self._stock.flex_drops_full_padding:
             beyond = given["attention_mask"].all().expand(call.batch, missing)
             call = replace(call, valid=torch.cat([call.valid, beyond], dim=1))
-        return to_block_mask(replace(call.request(), batch=call.batch), 128)
+        request = call.request()
+        return to_block_mask(replace(request, geometry=replace(request.geometry, batch=call.batch)), 128)
 
     def deferred(self, *positional: Any, **given: Any) -> Any:
         """For `attn_implementation="pymask"`: eager's mask, never skipped, and not built until read."""
@@ -71,17 +74,17 @@ class MaskServer:
         request = call.request()
         # `generate` may pass this one to a compiled decode step, which needs a real tensor.
         may_be_compiled = call.q_len == 1 and not given.get("allow_is_causal_skip", True)
-        if may_be_compiled or not request.is_eager():
+        if may_be_compiled or not request.geometry.has_values() or new_wrapper_tensor is None:
             return _whole(call, dtype)
         return DeferredMask(Source(request, call.batch, dtype))
 
     def _understand(
         self, positional: tuple[Any, ...], given: dict[str, Any], possible: bool = True
     ) -> Call | None:
-        call, compiling = None, is_compiling()
-        if possible and not positional and not (is_exporting() if compiling else is_jit_tracing()):
-            call = understand(self._stock, given)
-        if not compiling:  # a counter would recompile traced code
+        call, mode = None, mode_for()
+        if possible and not positional and mode is not PORTABLE:
+            call = understand(self._stock, given, has_values(mode))
+        if has_values(mode):  # a counter would recompile traced code
             counts["handed_back" if call is None else "native"] += 1
         return call
 
@@ -90,7 +93,7 @@ class MaskServer:
         if not (causal or bidirectional):
             return False
         # Stock's rules cost more than the mask. In every version, either of these rules a skip out.
-        if not is_compiling() and (
+        if has_values(mode_for()) and (
             (local_size is not None and call.kv_len >= local_size) or _is_padded(call)
         ):
             return False
@@ -107,25 +110,14 @@ class MaskServer:
 
 
 def _whole(call: Call, dtype: torch.dtype) -> Tensor:
-    if (
-        call.valid is not None
-        and call.q_indices is None
-        and not is_compiling()
-        and call.valid.device == call.device
-    ):
-        mask = _quick.padded(
-            call.pattern, call.valid, call.q_len, call.kv_len, call.q_offset, call.kv_offset, dtype
-        )
-        if mask is not None:
-            return mask
-    return _dense.write(call.request(), call.batch, dtype, hidden_value(None, dtype))
+    return write(call.request(), (call.batch, 1, call.q_len, call.kv_len), dtype)
 
 
 def _is_padded(call: Call) -> bool:
     """Whether CPU padding surely hides a key that any skip needs: the first Q, or all when decoding."""
     valid = call.valid
-    if valid is None or not valid.is_cpu or _backend.import_problem or mode_for((valid,)) is not PLAIN:
+    if valid is None or not valid.is_cpu or mode_for((valid,)) is not PLAIN:
         return False
     decoding = call.q_len == 1 and isinstance(call.q_offset, int) and call.q_offset > 0
     end = call.kv_offset + (call.kv_len if decoding else min(call.q_len, call.kv_len))
-    return end <= valid.shape[1] and not _backend.extension.all_nonzero(valid, call.kv_offset, end)
+    return end <= valid.shape[1] and not all_nonzero(valid, call.kv_offset, end, is_plain=True)

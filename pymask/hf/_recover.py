@@ -5,10 +5,10 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from .._tracing import teach_dynamo_to_invert
+from .._compat import teach_dynamo_to_invert
+from .._internal import larger
 from ._symbols import KEY, QUERY, Index, Inexpressible, Sample, Symbol, Truth
 
 _MOST_KNOWN = 256
@@ -40,14 +40,21 @@ def _holds_symbol(value: object) -> bool:
     return isinstance(value, Symbol)
 
 
-def recover(function: Callable[..., Any], batch: int, queries_end: int | None, keys_end: int) -> Truth | None:
+def recover(
+    function: Callable[..., Any], batch: int, queries_end: int | None, keys_end: int, is_eager: bool
+) -> Truth | None:
     """None if the function does anything that pymask cannot express."""
-    identity = None if is_compiling() else _identity(function)
+    identity = _identity(function) if is_eager else None
     known = None if identity is None else _known.get(identity)
     if known is not None:
         return known
     teach_dynamo_to_invert()
-    symbols = Sample(batch), Symbol(), Index(QUERY, queries_end, batch), Index(KEY, keys_end, batch)
+    symbols = (
+        Sample(batch, keys_end if queries_end is None else larger(queries_end, keys_end)),
+        Symbol(),
+        Index(QUERY, queries_end, batch),
+        Index(KEY, keys_end, batch),
+    )
     try:
         with _Lookups():
             result = function(*symbols)

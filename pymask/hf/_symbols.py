@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._formula import Formula, Leaf, Pair, negated
-from .._operands import DOCUMENT_IDS, GROUP_IDS, INTEGERS, ORIGINS, POSITIONS, VALID, Operand
-from .._tracing import surely
+import pymask
+
+from .._internal import INTEGERS, surely
 
 # What a value varies with. Stock's mask has a stride of 0 along the other axes.
 SAMPLE, QUERY, KEY = 1, 2, 4
@@ -42,7 +42,7 @@ class Truth(Symbol):
 
     device = None
 
-    def __init__(self, formula: Formula | bool, axes: int, compared: "Index | None" = None) -> None:
+    def __init__(self, formula: "pymask.Mask | bool", axes: int, compared: "Index | None" = None) -> None:
         self.formula = formula
         self.axes = axes
         self.compared = compared  # the ids that it says are equal for query and key
@@ -60,8 +60,7 @@ class Truth(Symbol):
             return Truth(other.formula if self.formula is is_and else self.formula, axes)
         if isinstance(other.formula, bool):
             return other._join(self, is_and)
-        merged = _one_window(self.formula, other.formula) if is_and else None
-        return Truth(Pair(self.formula, other.formula, is_and) if merged is None else merged, axes)
+        return Truth(self.formula & other.formula if is_and else self.formula | other.formula, axes)
 
     def __and__(self, other: Any) -> "Truth":
         if (
@@ -69,7 +68,7 @@ class Truth(Symbol):
             and self.compared is not None
             and self.compared.reads_like(other.ids)
         ):
-            return Truth(Leaf("groups", {"ids": Operand(GROUP_IDS, other.ids.table())}), self.axes)
+            return Truth(pymask.groups(other.ids.table()), self.axes)
         return self._join(other, True)
 
     def __or__(self, other: Any) -> "Truth":
@@ -79,20 +78,23 @@ class Truth(Symbol):
         return self.negated()
 
     def negated(self) -> "Truth":
-        return Truth(not self.formula if isinstance(self.formula, bool) else negated(self.formula), self.axes)
+        return Truth(not self.formula if isinstance(self.formula, bool) else ~self.formula, self.axes)
 
 
 class NonNegative(Truth):
     """`ids[q] >= 0`. Beside `ids[q] == ids[k]`, the two are one pattern."""
 
     def __init__(self, ids: "Index") -> None:
-        super().__init__(Leaf("from_zero", {}, Operand(POSITIONS, ids.table())), SAMPLE | QUERY)
+        signs = ids.table().clamp(-1, 0)
+        # The query's sign is 0 if it is a key's that is 0, or is above a key's.
+        super().__init__(pymask.groups(signs) | ~pymask.window(left=0, right=None).at(signs), SAMPLE | QUERY)
         self.ids = ids
 
 
 class Sample(Symbol):
-    def __init__(self, batch: int) -> None:
+    def __init__(self, batch: int, end: int) -> None:
         self.batch = batch
+        self.end = end
 
     def pick(self, table: Tensor, index: "Symbol | None") -> Symbol:
         """`table[sample]` or `table[sample, index]`, where stock's would be in bounds."""
@@ -101,7 +103,7 @@ class Sample(Symbol):
         if index is None:
             if table.dtype not in _ORDERED:
                 raise Inexpressible
-            return PerSample(table)
+            return PerSample(table, self.end)
         if (
             not isinstance(index, Index)
             or index.origins is not None
@@ -113,15 +115,16 @@ class Sample(Symbol):
             raise Inexpressible
         read = Index(index.axis, index.end, self.batch, (*index.tables, table))
         if table.dtype is torch.bool and index.axis == KEY:
-            return Truth(Leaf("padding", {"valid": Operand(VALID, read.table())}), SAMPLE | KEY)
+            return Truth(pymask.padding(read.table()), SAMPLE | KEY)
         if table.dtype not in INTEGERS:
             raise Inexpressible
         return read
 
 
 class PerSample(Symbol):
-    def __init__(self, values: Tensor) -> None:
+    def __init__(self, values: Tensor, end: int) -> None:
         self.values = values
+        self.end = end
 
 
 class _Comparable(Symbol):
@@ -160,7 +163,7 @@ class Index(_Comparable):
         end: int | None,
         batch: int,
         tables: tuple[Tensor, ...] = (),
-        origins: Tensor | None = None,
+        origins: PerSample | None = None,
         plus: int = 0,
     ) -> None:
         self.axis = axis
@@ -182,7 +185,9 @@ class Index(_Comparable):
         return len(self.tables) == 0 or self.tables[-1].dtype in _ORDERED
 
     def reads_like(self, other: "Index") -> bool:
-        if self.origins is not other.origins or len(self.tables) != len(other.tables):
+        if getattr(self.origins, "values", None) is not getattr(other.origins, "values", None) or len(
+            self.tables
+        ) != len(other.tables):
             return False
         return all(mine is theirs for mine, theirs in zip(self.tables, other.tables, strict=True))
 
@@ -192,19 +197,19 @@ class Index(_Comparable):
             values = outer[torch.arange(self.batch, device=outer.device)[:, None], values]
         return values
 
-    def leaf(self, kind: str, arguments: dict[str, Any], axes: int) -> Truth:
+    def leaf(self, mask: "pymask.Mask", axes: int) -> Truth:
         """A position pattern, read at this index's coordinates."""
         if not self.is_ordered():
             raise Inexpressible
         if len(self.tables) == 0 and self.origins is None:
-            return Truth(Leaf(kind, arguments), axes)
+            return Truth(mask, axes)
         if self.origins is None:
-            at = Operand(POSITIONS, self.table())
-        elif len(self.tables) > 0:
-            at = Operand(POSITIONS, self.table() - _first(self.origins, self.batch)[:, None])
-        else:
-            at = Operand(ORIGINS, _first(self.origins, self.batch))
-        return Truth(Leaf(kind, arguments, at), axes | SAMPLE)
+            return Truth(mask.at(self.table()), axes | SAMPLE)
+        origins = _first(self.origins.values, self.batch)[:, None]
+        places = (
+            self.table() if len(self.tables) > 0 else torch.arange(self.origins.end, device=origins.device)
+        )
+        return Truth(mask.at(places - origins), axes | SAMPLE)
 
     def __add__(self, other: Any) -> "Index":
         return Index(self.axis, self.end, self.batch, self.tables, self.origins, self.plus + _number(other))
@@ -216,7 +221,7 @@ class Index(_Comparable):
         if isinstance(other, Index):
             return Difference(self, other)
         if isinstance(other, PerSample) and self.origins is None:
-            return Index(self.axis, self.end, self.batch, self.tables, other.values, self.plus)
+            return Index(self.axis, self.end, self.batch, self.tables, other, self.plus)
         return self + -_number(other)
 
     def __floordiv__(self, other: Any) -> "Chunk":
@@ -240,9 +245,7 @@ class Index(_Comparable):
             and self.plus == other.plus == 0
         ):
             _require_query_and_key(self, other)
-            return Truth(
-                Leaf("documents", {"ids": Operand(DOCUMENT_IDS, self.table())}), SAMPLE | QUERY | KEY, self
-            )
+            return Truth(pymask.documents(self.table()), SAMPLE | QUERY | KEY, self)
         return super().__eq__(other)
 
     def _at_most(self, other: Any, slack: int) -> Truth:
@@ -250,7 +253,7 @@ class Index(_Comparable):
             return Difference(self, other)._at_most(0, slack)
         if self.axis != KEY:
             raise Inexpressible
-        return self.leaf("prefix", {"length": _number(other) + slack - self.plus + 1}, KEY)
+        return self.leaf(pymask.prefix(_number(other) + slack - self.plus + 1), KEY)
 
 
 class Difference(_Comparable):
@@ -282,7 +285,7 @@ class Difference(_Comparable):
         limits_past = (self.first.axis == QUERY) == (bound >= 0)
         reach = bound if bound >= 0 else -bound - 1
         sides = {"left": reach, "right": None} if limits_past else {"left": None, "right": reach}
-        window = self.first.leaf("window", sides, QUERY | KEY)
+        window = self.first.leaf(pymask.window(**sides), QUERY | KEY)
         return window if bound >= 0 else window.negated()
 
 
@@ -303,17 +306,7 @@ class Chunk(Symbol):
         if not isinstance(other, Chunk) or other.size != self.size:
             raise Inexpressible
         _require_query_and_key(self.index, other.index)
-        return self.index.leaf("chunked", {"size": self.size}, QUERY | KEY)
-
-
-def _one_window(one: Formula, other: Formula) -> Leaf | None:
-    """The two sides of a window as one pattern, which has a quicker path."""
-    if not (isinstance(one, Leaf) and isinstance(other, Leaf) and one.kind == other.kind == "window"):
-        return None
-    for past, future in ((one.arguments, other.arguments), (other.arguments, one.arguments)):
-        if one.at is None and other.at is None and past["right"] is None and future["left"] is None:
-            return Leaf("window", {"left": past["left"], "right": future["right"]})
-    return None
+        return self.index.leaf(pymask.chunked(self.size), QUERY | KEY)
 
 
 def _number(value: Any) -> int:

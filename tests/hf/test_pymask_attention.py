@@ -18,7 +18,8 @@ from tiny_models import (
 )
 
 import pymask as pm
-from pymask import _attention, _plan
+from pymask._attention import attender as _attention
+from pymask._attention import plan as _plan
 from pymask.hf._attention import attention_forward
 from pymask.hf._deferred import Source
 from pymask.testing import assert_same_generation

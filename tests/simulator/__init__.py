@@ -98,7 +98,7 @@ class Simulator:
 
     def __getattr__(self, name):
         attribute = getattr(self.extension, name)
-        if name not in ("dense", "padded_window", "tile_states", "block_lists", "tree_ranks"):
+        if name not in ("dense", "tile_states", "row_runs", "block_lists", "tree_ranks"):
             return attribute
         return lambda *arguments: attribute(*map(self._moved, arguments))
 

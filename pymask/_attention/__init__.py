@@ -1,0 +1,1 @@
+"""Attention that skips what a mask hides."""

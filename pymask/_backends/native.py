@@ -1,0 +1,93 @@
+"""The outputs from the kernels, which run the lowered program."""
+
+import torch
+from torch import Tensor
+
+from .._core.geometry import START, Origin
+from .._core.operands import INTEGERS
+from .._core.program import Program
+from .._core.tracing import PLAIN
+from . import extension, ops
+from .request import Request, Shape
+
+Placed = tuple[list[Tensor], list[int], list[int], Tensor | None, Tensor | None]
+
+
+def rank_tree(parents: Tensor) -> Tensor:
+    """`[B, 1, nodes, 3]`: each node's depth-first rank, its last descendant's rank, and its parent."""
+    samples = parents.shape[0] if parents.dim() == 2 else 1
+    ranks = torch.empty(samples, 1, parents.shape[-1], 3, dtype=torch.int64, device=parents.device)
+    ops.tree_ranks(ranks, parents)
+    return ranks
+
+
+def placed(request: Request, origin: Origin) -> Placed:
+    """The arguments that ops.PLACED_PROGRAM names."""
+    geometry, program = request.geometry, request.program
+    if program is None:
+        program = request.program = Program(request.lowered(), geometry.heads != 1, rank_tree)
+    rows, columns = geometry.rows, geometry.columns
+    sample, head, row, column = origin
+    return (
+        program.tensors,
+        program.code,
+        [sample, head, row, rows.offset, rows.placing, column, columns.offset, columns.placing],
+        None if rows.places is None else rows.places.tensor,
+        None if columns.places is None else columns.places.tensor,
+    )
+
+
+def dense(
+    request: Request,
+    shape: Shape,
+    origin: Origin,
+    dtype: torch.dtype,
+    hidden: float,
+    unmask_empty_rows: bool,
+    out: Tensor | None,
+) -> Tensor:
+    is_new, is_plain = out is None, request.geometry.mode is PLAIN
+    if out is None:
+        out = torch.empty(*shape, dtype=dtype, device=request.geometry.device)
+    elif is_plain:
+        torch.autograd.graph.increment_version(out)  # as the op would
+    (ops.dense_kernel if is_plain else ops.dense)(
+        out, *placed(request, origin), hidden, unmask_empty_rows, is_new
+    )
+    return out
+
+
+def tile_states(request: Request, states: Tensor, origin: Origin, rows: int, columns: int) -> None:
+    ops.tile_states(states, *placed(request, origin), *request.geometry.shape()[2:], rows, columns)
+
+
+def block_lists(states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def table(rank: int) -> Tensor:
+        return states.new_empty(states.shape[:rank], dtype=torch.int32)
+
+    tables = table(2), table(3), table(2), table(3)
+    ops.block_lists(*tables, states)
+    return tables
+
+
+def row_runs(request: Request, slots: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    *rows, columns = request.geometry.shape()
+
+    def table(dtype: torch.dtype, *inner: int) -> Tensor:
+        return torch.empty(*rows, *inner, dtype=dtype, device=request.geometry.device)
+
+    tables = table(torch.int64), table(torch.int32), table(torch.int32, slots), table(torch.int32, slots)
+    ops.row_runs(*tables, *placed(request, START), columns)
+    return tables
+
+
+# These two read CPU padding, which torch would take longer over than a decode step's mask takes.
+def holds_only_flags(valid: Tensor) -> bool:
+    """False also where it cannot tell."""
+    return valid.dtype in INTEGERS and extension.kernels.only_zeros_and_ones(valid)
+
+
+def all_nonzero(valid: Tensor, begin: int, end: int, is_plain: bool) -> bool:
+    if is_plain and valid.is_cpu and valid.dim() <= 2 and not extension.import_problem:
+        return extension.kernels.all_nonzero(valid, begin, end)
+    return bool((valid[..., begin:end] != 0).all())

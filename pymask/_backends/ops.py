@@ -1,0 +1,80 @@
+"""Registers the kernels as torch.ops.pymask.*. Each op fills outputs that its caller allocated."""
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.checks import FLOATS, hidden_value
+from . import extension
+
+_library = torch.library.Library("pymask", "DEF")
+
+
+@functools.lru_cache(maxsize=64)
+def _cell_bits(packed: bytes, dtype: torch.dtype) -> int:
+    """The value comes packed, since a cache would take -0.0 for 0.0."""
+    if dtype not in FLOATS:
+        return 0
+    value = hidden_value(struct.unpack("d", packed)[0], dtype)
+    if dtype is torch.float64:
+        return int.from_bytes(struct.pack("<d", value), "little")
+    single = struct.pack("<f", value)
+    if dtype is torch.float16:
+        return int.from_bytes(struct.pack("<e", *struct.unpack("<f", single)), "little")
+    bits = int.from_bytes(single, "little")
+    # bfloat16 is the upper half, rounded to even.
+    return bits if dtype is torch.float32 else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+def dense_kernel(
+    out: Tensor,
+    tensors: list[Tensor],
+    code: list[int],
+    geometry: list[int],
+    row_places: Tensor | None,
+    column_places: Tensor | None,
+    hidden: float,
+    unmask: bool,
+    is_new: bool,
+) -> None:
+    """The dense op without the dispatcher, which costs as much as a whole decode step."""
+    bits = _cell_bits(struct.pack("d", hidden), out.dtype)
+    extension.kernels.dense(out, tensors, code, geometry, row_places, column_places, bits, unmask, is_new)
+
+
+def _register(name: str, outputs: list[str], inputs: str, kernel: Callable[..., None] | None = None) -> Any:
+    written = ", ".join(f"Tensor({alias}!) {output}" for alias, output in zip("abcd", outputs, strict=False))
+    _library.define(f"{name}({written}, {inputs}) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
+
+    def run(*arguments: Any) -> None:
+        if extension.import_problem:
+            raise RuntimeError(f"pymask::{name} cannot run: {extension.import_problem}")
+        (kernel or getattr(extension.kernels, name))(*arguments)
+        # Autograd must notice if it had saved what was just overwritten.
+        torch.autograd.graph.increment_version(arguments[: len(outputs)])
+
+    _library.impl(name, run, "CPU")
+    _library.impl(name, run, "CUDA")
+    torch.library.register_fake(f"pymask::{name}", lambda *arguments: None, lib=_library)
+    return getattr(torch.ops.pymask, name).default
+
+
+# Sizes are SymInt: an int would recompile for every length.
+PLACED_PROGRAM = (
+    "Tensor[] tensors, SymInt[] code, SymInt[] geometry, Tensor? row_places, Tensor? column_places"
+)
+dense = _register("dense", ["out"], f"{PLACED_PROGRAM}, float hidden, bool unmask, bool is_new", dense_kernel)
+tile_states = _register(
+    "tile_states",
+    ["out"],
+    f"{PLACED_PROGRAM}, SymInt q_len, SymInt kv_len, SymInt tile_rows, SymInt tile_columns",
+)
+row_runs = _register("row_runs", ["keys", "runs", "starts", "ends"], f"{PLACED_PROGRAM}, SymInt kv_len")
+block_lists = _register(
+    "block_lists", ["mixed_counts", "mixed_indices", "full_counts", "full_indices"], "Tensor states"
+)
+tree_ranks = _register("tree_ranks", ["out"], "Tensor parents")

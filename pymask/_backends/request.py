@@ -1,0 +1,77 @@
+"""One call's mask: a formula, its geometry, and the backend that will build it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .._core.expression import leaves
+from .._core.geometry import Geometry, Origin
+from .._core.operands import Operand
+from .._core.pattern import Formula, map_operands
+from .._core.primitives import Lowered
+from .._core.program import Program, lower
+from .._core.rules import Rule
+
+Shape = tuple[int, int, int, int]
+
+
+class Backend(Protocol):
+    """The modules `native` and `reference` are the two. Arguments are already checked."""
+
+    def dense(
+        self,
+        request: "Request",
+        shape: Shape,
+        origin: Origin,
+        dtype: torch.dtype,
+        hidden: float,
+        unmask_empty_rows: bool,
+        out: Tensor | None,
+    ) -> Tensor: ...
+
+    def tile_states(
+        self, request: "Request", states: Tensor, origin: Origin, rows: int, columns: int
+    ) -> None:
+        """Fills `[samples, heads, row tiles, column tiles]`, for tiles of `rows` by `columns`."""
+
+    def block_lists(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For each line of `[planes, lines, tiles]`: count and order of mixed tiles, then of full ones."""
+
+    def row_runs(self, request: "Request", slots: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each row's count of seen keys, its count of runs, and the starts and ends of its first `slots`."""
+
+
+@dataclass(slots=True)
+class Request:
+    formula: Formula
+    geometry: Geometry
+    backend: Backend
+    # Each is worked out once, when first wanted, and then serves every part of the mask.
+    _lowered: Lowered | None = None
+    program: Program | None = None
+    rule: Rule | None = None
+
+    def lowered(self) -> Lowered:
+        if self._lowered is None:
+            self._lowered = lower(self.formula, self.geometry)
+        return self._lowered
+
+    def operands(self) -> list[Operand]:
+        axes = self.geometry.rows, self.geometry.columns
+        held = [operand for pattern in leaves(self.formula) for operand in pattern.operands]
+        return held + [axis.places for axis in axes if axis.places is not None]
+
+    def with_operands(self, change: Callable[[Operand], Operand]) -> "Request":
+        geometry = self.geometry
+        rows, columns = geometry.rows.with_places(change), geometry.columns.with_places(change)
+        return Request(
+            map_operands(self.formula, change), replace(geometry, rows=rows, columns=columns), self.backend
+        )
+
+    def fit_batch(self, batch: int, owner: str) -> None:
+        own = self.geometry.batch
+        if own != 1 and own != batch:
+            raise ValueError(f"the mask's tensors must have a batch of 1, or {batch} like {owner}, got {own}")

@@ -1,0 +1,121 @@
+"""Every private part of torch that pymask uses, and every workaround for a version of torch.
+
+A later torch may rename any of these. So each is looked up by name and has a substitute, which may
+be slower but is never wrong, and importing this module cannot fail.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def _find(path: str, substitute: Any = None) -> Any:
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return substitute if found is None else found
+
+
+def _load(module: str, name: str) -> Any:
+    """For modules that are slow to import, so that it is done at first use."""
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ImportError:
+        return None
+
+
+def _perhaps() -> bool:
+    return True
+
+
+# Each of these reads state that belongs to the calling thread.
+has_dispatch_mode: Callable[[], object] = _find("_C._len_torch_dispatch_stack", _perhaps)
+has_function_mode: Callable[[], bool] = _find("_C._is_torch_function_mode_enabled", _perhaps)
+has_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _perhaps)
+has_profiler: Callable[[], bool] = _find("_C._autograd._profiler_enabled", _perhaps)
+has_jit_tracer: Callable[[], bool] = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+is_in_bad_fork: Callable[[], bool] = _find("cuda._is_in_bad_fork", lambda: False)
+
+_transforms = _find("_C._functorch.get_interpreter_stack")
+_dispatch_mode = _find("_C._get_dispatch_mode")
+_FAKE, _PROXY = _find("_C._TorchDispatchModeKey.FAKE"), _find("_C._TorchDispatchModeKey.PROXY")
+_includes_key, _PRE_DISPATCH = (
+    _find("_C._dispatch_tls_is_dispatch_key_included"),
+    _find("_C.DispatchKey.PreDispatch"),
+)
+_is_fake = _find(
+    "_subclasses.fake_tensor.is_fake", lambda tensor: tensor.untyped_storage().device.type == "meta"
+)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_rewriting(tensors: "list[Tensor] | tuple[Tensor, ...]") -> bool:
+    """Whether vmap or functionalize is active. Neither has a rule for pymask's ops."""
+    if _transforms is None:
+        return not all(map(has_storage, tensors))
+    return any(layer.key().name in ("Vmap", "Functionalize") for layer in _transforms() or ())
+
+
+def is_recording(tensors: "list[Tensor] | tuple[Tensor, ...]") -> bool:
+    """Whether this thread's ops go into a graph, or have no values."""
+    if any(part is None for part in (_dispatch_mode, _FAKE, _PROXY, _includes_key, _PRE_DISPATCH)):
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+        if get_proxy_mode() is not None or type(torch.empty(0)) is not Tensor:
+            return True
+    elif (
+        _dispatch_mode(_FAKE) is not None
+        or _dispatch_mode(_PROXY) is not None
+        or _includes_key(_PRE_DISPATCH)
+    ):
+        return True
+    return any(type(tensor) is not Tensor and _is_fake(tensor) for tensor in tensors)
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """torch.compiler.assume_constant_result, without its slow import of dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Whether any thread is exporting. Traced inline, some versions say so under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
+@constant_when_compiled
+def teach_dynamo_to_invert() -> None:
+    """Before torch 2.14, dynamo traces `~x` on no Python object. This adds it for pymask's alone."""
+    builtin = getattr(sys.modules.get("torch._dynamo.variables.builtin"), "BuiltinVariable", None)
+    if builtin is None or hasattr(builtin, "call_invert"):
+        return
+
+    def call_invert(self: Any, translator: Any, operand: Any) -> Any:
+        is_ours = type(getattr(operand, "value", None)).__module__.partition(".")[0] == "pymask"
+        return operand.call_method(translator, "__invert__", [], {}) if is_ours else None
+
+    builtin.call_invert = call_invert
+    getattr(builtin, "call_function_handler_cache", {}).clear()
+
+
+# With this as its __torch_function__, a tensor subclass is seen only by __torch_dispatch__.
+no_torch_function: Any = _find("_C._disabled_torch_function_impl", vars(Tensor)["__torch_function__"])
+# None where a tensor without storage cannot be made.
+new_wrapper_tensor: Callable[..., Any] | None = _find("Tensor._make_wrapper_subclass")
+
+# Importing dynamo is slow, so if it is not loaded yet, this waits for a Mask to be built under it.
+teach_dynamo_to_invert()

@@ -1,0 +1,83 @@
+"""Where a mask's rows and columns lie."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .operands import Operand
+from .tracing import Mode, has_values, is_capturing
+from .wire import COUNTED, LISTED
+
+CPU = torch.device("cpu")
+
+
+@dataclass(slots=True)
+class Axis:
+    """Index `i` is at `offset + i`, at `offset + places[b] + i` if shifted, or `places[b, i]` if listed."""
+
+    length: int
+    offset: int
+    placing: int = COUNTED
+    places: Operand | None = None
+
+    def positions(self, device: torch.device) -> Tensor:
+        """A new int64 tensor, `[1 or B, length]`."""
+        if self.places is not None and self.placing == LISTED:
+            return as_rows(self.places.tensor).to(
+                torch.int64, memory_format=torch.contiguous_format, copy=True
+            )
+        counted = torch.arange(self.length, device=device)[None] + self.offset
+        return counted if self.places is None else counted + as_column(self.places.tensor)
+
+    def with_places(self, change: Callable[[Operand], Operand]) -> "Axis":
+        return (
+            self if self.places is None else Axis(self.length, self.offset, self.placing, change(self.places))
+        )
+
+
+@dataclass(slots=True)
+class Geometry:
+    batch: int
+    heads: int
+    rows: Axis
+    columns: Axis
+    device: torch.device
+    mode: Mode
+
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.heads, self.rows.length, self.columns.length
+
+    def positions(self) -> tuple[Tensor, Tensor]:
+        return self.rows.positions(self.device), self.columns.positions(self.device)
+
+    def has_int_offsets(self) -> bool:
+        return self.rows.places is None and self.columns.places is None
+
+    def has_values(self) -> bool:
+        return has_values(self.mode)
+
+    def may_read_values(self, allow_sync: bool) -> bool:
+        return self.has_values() and (self.device == CPU or (allow_sync and not is_capturing(self.device)))
+
+
+class Origin(NamedTuple):
+    """The first cell of a part of a mask. The part's sizes are those of the output that it fills."""
+
+    sample: int = 0
+    head: int = 0
+    row: int = 0
+    column: int = 0
+
+
+START = Origin()
+
+
+def as_rows(per_token: Tensor) -> Tensor:
+    return per_token if per_token.dim() == 2 else per_token[None]
+
+
+def as_column(per_sample: Tensor) -> Tensor:
+    return per_sample.long().reshape(-1, 1)

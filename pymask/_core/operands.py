@@ -1,0 +1,169 @@
+"""Tensor arguments: what each one may be, and the checks that read its values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .checks import MAX_LENGTH, MAX_OFFSET, describe
+from .tracing import has_values, is_capturing, mode_for, surely
+
+
+class _Array(Protocol):
+    def __array__(self) -> Any: ...
+
+
+TensorLike: TypeAlias = Tensor | Sequence[Any] | _Array
+Check: TypeAlias = Callable[[str, Tensor], None]
+
+INTEGERS = frozenset(getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a tensor argument may be. At rank 4, its second dimension is the heads."""
+
+    name: str
+    ranks: tuple[int, ...]
+    shapes: str
+    batched_from: int  # the least rank at which the first dimension is the batch
+    check_values: Check | None = None
+    must_reach: bool = False  # it is read by position, so it must cover the tokens
+    is_flags: bool = False  # it may have any real dtype, and holds 0 and 1
+
+
+class Operand:
+    """A tensor held by reference. A `portable` one was not given on any particular device."""
+
+    __slots__ = ("portable", "role", "tensor")
+
+    def __init__(self, role: Role, tensor: Tensor, portable: bool = False) -> None:
+        self.role = role
+        self.tensor = tensor
+        self.portable = portable
+
+    def to(self, device: torch.device) -> "Operand":
+        tensor = self.tensor
+        if tensor.device == device:
+            return self
+        if device.type != "cuda" or not tensor.is_cpu or not has_values(mode_for()):
+            return Operand(self.role, tensor.to(device))
+        if is_capturing(device):
+            raise ValueError(
+                f"{self.role.name} must be a CUDA tensor during graph capture, got data on the CPU"
+            )
+        # Pageable memory is staged before the copy returns, so the GPU need not be waited for.
+        return Operand(self.role, tensor.to(device, non_blocking=not tensor.is_pinned()))
+
+    def __repr__(self) -> str:
+        return f"tensor{list(self.tensor.shape)}"
+
+
+def operand(role: Role, value: object) -> Operand:
+    if type(value) is Operand:
+        return value
+    if isinstance(value, Tensor):
+        tensor, portable = value, False
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise TypeError(f"{role.name} must be a dense tensor, got a sparse or nested one")
+        if tensor.requires_grad:
+            tensor = tensor.detach()
+    else:
+        tensor, portable = _from_host(role, value), True
+    dtype = tensor.dtype
+    if dtype not in INTEGERS and not (role.is_flags and (dtype is torch.bool or dtype.is_floating_point)):
+        accepted = "a bool, integer or floating" if role.is_flags else "an integer"
+        raise TypeError(f"{role.name} must have {accepted} dtype, got {dtype}")
+    shape = tensor.shape
+    if len(shape) not in role.ranks:
+        raise ValueError(f"{role.name} must be {role.shapes}, got shape {list(shape)}")
+    if surely(tensor.numel() > MAX_LENGTH) and any(surely(size > MAX_LENGTH) for size in shape):
+        raise ValueError(f"{role.name} must have no size above {MAX_LENGTH}, got shape {list(shape)}")
+    return Operand(role, tensor, portable or (len(shape) == 0 and tensor.is_cpu))
+
+
+def is_array(value: object) -> bool:
+    if isinstance(value, (int, torch.SymInt)):  # dynamo cannot ask a symbolic int for attributes
+        return False
+    return isinstance(value, (Tensor, list, tuple, range)) or (
+        hasattr(value, "__array__") and not hasattr(value, "is_integer") and not hasattr(value, "denominator")
+    )
+
+
+def _from_host(role: Role, value: Any) -> Tensor:
+    if not is_array(value):
+        raise TypeError(f"{role.name} must be a tensor, a list or a NumPy array, got {describe(value)}")
+    if is_dynamo_compiling():
+        tensor = torch.as_tensor(value, device="cpu")
+        return tensor.long() if surely(tensor.numel() == 0) else tensor
+    try:
+        if hasattr(value, "__array__"):
+            # torch takes neither negative strides nor a foreign byte order.
+            array = value.__array__()
+            return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+        if len(value) > MAX_LENGTH:
+            raise ValueError(f"the limit is {MAX_LENGTH} entries")
+        if len(value) and all(hasattr(row, "tolist") for row in value):  # torch is slow on rows of NumPy
+            value = [row.tolist() for row in value]
+        tensor = torch.tensor(value, device="cpu")
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        kind = ValueError if _holds_numbers(value) else TypeError
+        raise kind(
+            f"{role.name} must be {role.shapes} of numbers that fit 64 bits, got {describe(value)}: {error}"
+        ) from None
+    return tensor.long() if tensor.numel() == 0 else tensor
+
+
+def _holds_numbers(value: object, depth: int = 0) -> bool:
+    if isinstance(value, (list, tuple)):
+        return depth > 2 or all(_holds_numbers(item, depth + 1) for item in value)
+    return isinstance(value, (int, float, range, Tensor))
+
+
+def refuse_any(wrong: Tensor, values: Tensor, requirement: str) -> None:
+    if wrong.any():
+        index = wrong.nonzero()[0].tolist()
+        raise ValueError(f"{requirement}, got {values[tuple(index)].item()} at index {index}")
+
+
+def check_flags(name: str, valid: Tensor) -> None:
+    if valid.dtype is not torch.bool:
+        refuse_any(
+            (valid != 0) & (valid != 1),
+            valid,
+            f"{name} must hold only 0 and 1 (not an additive mask; ids belong in pymask.documents)",
+        )
+
+
+def check_signed(name: str, values: Tensor) -> None:
+    if values.dtype is torch.uint64:
+        refuse_any(values.long() < 0, values, f"{name} must fit int64")
+
+
+def check_offset(name: str, offsets: Tensor) -> None:
+    check_signed(name, offsets)
+    signed = offsets.long()
+    refuse_any((signed < -MAX_OFFSET) | (signed > MAX_OFFSET), signed, f"{name} must be within ±2**60")
+
+
+def per_token(name: str, check: Check | None = check_signed) -> Role:
+    return Role(name, (1, 2), "[N] or [B, N]", 2, check, must_reach=True)
+
+
+def flags(name: str) -> Role:
+    return Role(name, (1, 2), "[N] or [B, N]", 2, check_flags, must_reach=True, is_flags=True)
+
+
+def per_sample(name: str, check: Check = check_signed) -> Role:
+    return Role(name, (0, 1), "0-dim or [B]", 1, check)
+
+
+ATTENTION_MASK = flags("attention_mask")
+POSITIONS = per_token("positions")
+Q_OFFSET = per_sample("q_offset", check_offset)
+KV_OFFSET = per_sample("kv_offset", check_offset)
+Q_INDICES = Role("q_indices", (1, 2), "[Q] or [B, Q]", 2, check_signed)
+KV_INDICES = Role("kv_indices", (1, 2), "[K] or [B, K]", 2, check_signed)

@@ -1,0 +1,159 @@
+"""What every pattern provides, and what can be done with a formula of patterns."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .checks import MAX_PATTERNS
+from .expression import AllOf, AnyOf, Branch, ByHead, Expression, Not, leaves, map_leaves, nodes, split_heads
+from .geometry import Geometry
+from .operands import Operand
+from .primitives import POSITION, Lowered, Source, at_position
+from .rules import Rule, only_for, read
+from .tracing import surely
+
+
+class Pattern:
+    """A subclass checks its arguments in `__init__`, and keeps each under its own name.
+
+    That signature is a way to call the public constructor `name`, which gives repr, pickling and
+    moving between devices. It must accept what it keeps.
+    """
+
+    name: ClassVar[str]
+    parameters: ClassVar[tuple[str, ...]] = ()
+    operands: tuple[Operand, ...] = ()
+
+    def __init__(self) -> None:
+        pass
+
+    def __init_subclass__(cls) -> None:
+        cls.parameters = tuple(inspect.signature(cls.__init__).parameters)[1:]
+
+    def define(self, geometry: Geometry) -> Rule:
+        """The meaning, in plain torch. It never uses `lower`, so that each can test the other."""
+        raise NotImplementedError
+
+    def lower(self, geometry: Geometry) -> Lowered:
+        raise NotImplementedError
+
+    def at(self, positions: Operand) -> "Pattern":
+        return self
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.parameters}
+
+    def with_operands(self, change: Callable[[Operand], Operand]) -> "Pattern":
+        if not self.operands:
+            return self
+        given = self.arguments()
+        return type(self)(**{name: change(v) if isinstance(v, Operand) else v for name, v in given.items()})
+
+    def given_arguments(self) -> list[tuple[inspect.Parameter, Any]]:
+        """Those that are not at their defaults."""
+        parameters = inspect.signature(type(self)).parameters
+        return [
+            (parameters[name], value)
+            for name, value in self.arguments().items()
+            if isinstance(value, Operand) or value != parameters[name].default
+        ]
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{parameter.name}={value!r}" if parameter.kind is parameter.KEYWORD_ONLY else repr(value)
+            for parameter, value in self.given_arguments()
+        ]
+        return f"{self.name}({', '.join(shown)})"
+
+
+class PositionPattern(Pattern):
+    """A pattern of the two positions alone, which `.at` can make read others."""
+
+    reads_query: ClassVar[bool] = True
+
+    def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
+        raise NotImplementedError
+
+    def lower_on(self, at: Source, geometry: Geometry) -> Lowered:
+        raise NotImplementedError
+
+    def define(self, geometry: Geometry) -> Rule:
+        return self.define_on(*geometry.positions(), geometry)
+
+    def lower(self, geometry: Geometry) -> Lowered:
+        return self.lower_on(POSITION, geometry)
+
+    def at(self, positions: Operand) -> Pattern:
+        return Placed(self, positions)
+
+
+class Placed(Pattern):
+    """`pattern.at(positions)`."""
+
+    def __init__(self, pattern: PositionPattern, positions: Operand) -> None:
+        self.pattern = pattern
+        self.positions = positions
+        self.operands = (positions, *pattern.operands)
+
+    def define(self, geometry: Geometry) -> Rule:
+        (q, has_q), (k, has_k) = (read(self.positions.tensor, places) for places in geometry.positions())
+        queries = has_q if self.pattern.reads_query else torch.ones_like(has_q)
+        return only_for(self.pattern.define_on(q, k, geometry), queries, has_k)
+
+    def lower(self, geometry: Geometry) -> Lowered:
+        return self.pattern.lower_on(at_position(self.positions.tensor), geometry)
+
+    def with_operands(self, change: Callable[[Operand], Operand]) -> Pattern:
+        return self.pattern.with_operands(change).at(change(self.positions))
+
+    def __repr__(self) -> str:
+        return f"{self.pattern!r}.at({self.positions!r})"
+
+
+Formula: TypeAlias = Expression[Pattern]
+
+
+def map_operands(formula: Formula, change: Callable[[Operand], Operand]) -> Formula:
+    return map_leaves(formula, lambda pattern: pattern.with_operands(change))
+
+
+def within_limit(formula: Formula) -> Formula:
+    if len(leaves(formula)) > MAX_PATTERNS:
+        # Heads that do not fit together are refused when an output is asked for.
+        fit = len({len(node.choices) for node in nodes(formula) if isinstance(node, ByHead)}) <= 1
+        most = max(len(leaves(own)) for own in split_heads(formula)[0]) if fit else 0
+        if most > MAX_PATTERNS:
+            raise ValueError(f"a mask may combine at most {MAX_PATTERNS} patterns for each head, got {most}")
+    return formula
+
+
+def are_same(one: object, other: object) -> bool:
+    """Whether two formulas are the same calls on the same tensors."""
+    if one is other:
+        return True
+    if isinstance(one, Branch) and isinstance(other, Branch):
+        same_heads = not isinstance(one, ByHead) or one.choices == getattr(other, "choices", None)
+        return type(one) is type(other) and same_heads and are_same(one.parts, other.parts)
+    if isinstance(one, Pattern) and isinstance(other, Pattern):
+        given = tuple(one.arguments().values()), tuple(other.arguments().values())
+        return type(one) is type(other) and are_same(*given)
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(are_same(*pair) for pair in zip(one, other, strict=True))
+    if isinstance(one, Operand) and isinstance(other, Operand):
+        return one.tensor is other.tensor
+    return isinstance(one, int) and isinstance(other, int) and surely(one == other)
+
+
+def text(formula: Formula, nested: bool = False) -> str:
+    """The expression that would build it."""
+    if isinstance(formula, Not):
+        return "~" + text(formula.parts[0], nested=True)
+    if isinstance(formula, ByHead):
+        return f"per_head([{', '.join(text(formula.parts[choice]) for choice in formula.choices)}])"
+    if isinstance(formula, (AllOf, AnyOf)):
+        joined = f" {formula.symbol} ".join(text(part, nested=True) for part in formula.parts)
+        return f"({joined})" if nested else joined
+    return repr(formula)

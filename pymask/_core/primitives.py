@@ -1,0 +1,258 @@
+"""The tests that patterns are lowered to. Proofs, varlen, plans and kernels read only these.
+
+`q` and `k` are the values that a test's sources give. A token without one fails the test.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
+
+from torch import Tensor
+
+from .expression import Expression, leaves
+from .wire import Reads, Relation
+
+_POSITION, _INDEX, _AT_POSITION, _AT_INDEX = map(int, Reads)
+
+
+@dataclass(slots=True, eq=False)
+class Source:
+    """What a row or column stands for: its position or its index, or a tensor's entry there.
+
+    The tensor is `[N]`, `[B, N]` or `[B, H, N]`.
+    """
+
+    reads: int
+    tensor: Tensor | None = None
+
+    def is_position(self) -> bool:
+        return self.reads == _POSITION
+
+    def is_by_index(self) -> bool:
+        return self.reads == _INDEX or self.reads == _AT_INDEX
+
+
+POSITION, INDEX = Source(_POSITION), Source(_INDEX)
+
+
+def at_position(tensor: Tensor) -> Source:
+    return Source(_AT_POSITION, tensor)
+
+
+def at_index(tensor: Tensor) -> Source:
+    return Source(_AT_INDEX, tensor)
+
+
+Field: TypeAlias = int | Tensor | Source
+
+
+class Primitive:
+    __slots__ = ()
+    relation: ClassVar[int]
+    ignores_query: ClassVar[bool] = False
+
+    def fields(self) -> tuple[Field, ...]:
+        """In the order in which csrc/python/decode.cpp reads them."""
+        raise NotImplementedError
+
+    def reads_tensors(self) -> bool:
+        return any(
+            isinstance(field, Tensor) or (isinstance(field, Source) and field.tensor is not None)
+            for field in self.fields()
+        )
+
+
+Lowered: TypeAlias = Expression[Primitive]
+
+
+def ignores_query(lowered: Lowered) -> bool:
+    return all(test.ignores_query for test in leaves(lowered))
+
+
+@dataclass(slots=True, eq=False)
+class Comparison(Primitive):
+    query: Source
+    key: Source
+
+    def fields(self) -> tuple[Field, ...]:
+        return self.query, self.key
+
+    def on_positions(self) -> bool:
+        return self.query.is_position() and self.key.is_position()
+
+
+@dataclass(slots=True, eq=False)
+class Band(Comparison):
+    """`q - left <= k <= q + right`, where None is unbounded. With both 0, it tests equality."""
+
+    relation = Relation.WINDOW.value
+    left: int | None
+    right: int | None
+
+    def fields(self) -> tuple[Field, ...]:
+        left, right = self.left, self.right
+        return self.query, self.key, -1 if left is None else left, -1 if right is None else right
+
+    def shared_ids(self) -> Tensor | None:
+        """The tensor, if this tests whether its entries at the two positions are equal."""
+        is_equality = self.left == 0 and self.right == 0
+        return (
+            self.key.tensor if is_equality and self.query is self.key and not self.key.is_by_index() else None
+        )
+
+
+@dataclass(slots=True, eq=False)
+class _Sized(Comparison):
+    size: int
+
+    def fields(self) -> tuple[Field, ...]:
+        return self.query, self.key, self.size
+
+
+class Sinks(_Sized):
+    """`0 <= k < size` and `k <= q`."""
+
+    __slots__ = ()
+    relation = Relation.SINKS.value
+
+
+class SameChunk(_Sized):
+    """`k // size == q // size`."""
+
+    __slots__ = ()
+    relation = Relation.CHUNK.value
+
+
+class UpToChunk(_Sized):
+    """`k // size <= q // size`."""
+
+    __slots__ = ()
+    relation = Relation.BLOCK.value
+
+
+class SameResidue(_Sized):
+    """`k % size == q % size`."""
+
+    __slots__ = ()
+    relation = Relation.RESIDUE.value
+
+
+class SameGroup(Comparison):
+    """`k == q >= 0`."""
+
+    __slots__ = ()
+    relation = Relation.GROUP.value
+
+
+@dataclass(slots=True, eq=False)
+class KeyWithin(Primitive):
+    """`low <= k <= high`."""
+
+    relation = Relation.WITHIN.value
+    ignores_query = True
+    key: Source
+    low: int
+    high: int
+
+    def fields(self) -> tuple[Field, ...]:
+        return self.key, self.low, self.high
+
+
+@dataclass(slots=True, eq=False)
+class KeyBelow(Primitive):
+    """`k < limits[b]`. Under `is_padding`, the tokens that it hides are no queries either."""
+
+    relation = Relation.BELOW.value
+    ignores_query = True
+    key: Source
+    limits: Tensor
+    is_padding: bool = False
+
+    def fields(self) -> tuple[Field, ...]:
+        return self.key, self.limits
+
+
+@dataclass(slots=True, eq=False)
+class KeyFlag(Primitive):
+    """`k != 0`. Under `is_padding`, the tokens that it hides are no queries either."""
+
+    relation = Relation.KEY_FLAG.value
+    ignores_query = True
+    key: Source
+    is_padding: bool = False
+
+    def fields(self) -> tuple[Field, ...]:
+        return (self.key,)
+
+
+@dataclass(slots=True, eq=False)
+class QueryFlag(Primitive):
+    """`q != 0`."""
+
+    relation = Relation.QUERY_FLAG.value
+    query: Source
+
+    def fields(self) -> tuple[Field, ...]:
+        return (self.query,)
+
+
+@dataclass(slots=True, eq=False)
+class SameSegment(Primitive):
+    """The two positions lie between the same neighbours among sorted 1-D `boundaries`."""
+
+    relation = Relation.SEGMENT.value
+    boundaries: Tensor
+
+    def fields(self) -> tuple[Field, ...]:
+        return (self.boundaries,)
+
+
+@dataclass(slots=True, eq=False)
+class Ancestor(Primitive):
+    """The key is the query or one of its ancestors. The tree hangs from a chain of `start + shift[b]`."""
+
+    relation = Relation.ANCESTOR.value
+    parents: Tensor
+    start: int
+    shift: Tensor | None = None
+
+    def fields(self) -> tuple[Field, ...]:
+        """The kernels get the nodes' ranks in place of `parents`."""
+        return (
+            (self.parents, self.start, 0) if self.shift is None else (self.parents, self.start, 1, self.shift)
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Ranges(Comparison):
+    """`low[b, h, q, r] <= k <= high[b, h, q, r]` for some `r`."""
+
+    relation = Relation.RANGES.value
+    low: Tensor
+    high: Tensor
+
+    def fields(self) -> tuple[Field, ...]:
+        return self.query, self.key, self.low, self.high
+
+
+@dataclass(slots=True, eq=False)
+class _Blocked(Comparison):
+    entries: Tensor
+    query_block: int = 1
+    key_block: int = 1
+
+    def fields(self) -> tuple[Field, ...]:
+        return self.query, self.key, self.query_block, self.key_block, self.entries
+
+
+class Selection(_Blocked):
+    """`k // key_block == entries[b, h, q // query_block, r] >= 0` for some `r`."""
+
+    __slots__ = ()
+    relation = Relation.SELECTED.value
+
+
+class Table(_Blocked):
+    """`entries[b, h, q // query_block, k // key_block]`."""
+
+    __slots__ = ()
+    relation = Relation.TABLE.value

@@ -1,0 +1,104 @@
+"""Lowers a formula to primitives, and writes those as the steps that csrc/python/decode.cpp reads."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from .checks import INT64_MAX
+from .expression import AllOf, Branch, Not, all_of, leaves, map_leaves, split_heads
+from .geometry import Geometry
+from .pattern import Formula, Pattern
+from .primitives import POSITION, Ancestor, KeyWithin, Lowered, Primitive, Source
+from .wire import AND, LISTED, OR, PUSH, Relation
+
+_MERGE, _ALWAYS = Relation.MERGE.value, Relation.ALWAYS.value
+
+
+def lower(formula: Formula, geometry: Geometry) -> Lowered:
+    """The result serves every part of the geometry. A pattern that recurs is lowered once."""
+    done: list[tuple[Pattern, Lowered]] = []
+
+    def lower_once(pattern: Pattern) -> Lowered:
+        for known, lowered in done:
+            if known is pattern:
+                return lowered
+        done.append((pattern, pattern.lower(geometry)))
+        return done[-1][1]
+
+    lowered = map_leaves(formula, lower_once)
+    if geometry.columns.placing == LISTED:  # a negative position is an empty slot
+        return all_of(lowered, KeyWithin(POSITION, 0, INT64_MAX))
+    return lowered
+
+
+class Program:
+    """Lowered primitives as a list of tensors, each held once, and a list of integers."""
+
+    __slots__ = ("_rank_tree", "_trees", "code", "tensors")
+
+    def __init__(self, lowered: Lowered, has_heads: bool, rank_tree: Callable[[Tensor], Tensor]) -> None:
+        self._rank_tree = rank_tree
+        self._trees: list[tuple[Tensor, Tensor]] = []
+        self.tensors: list[Tensor] = []
+        formulas, choices = split_heads(lowered) if has_heads else ([lowered], [0])
+        self.code = code = [len(formulas)]
+        for formula in formulas:
+            count_at = len(code)
+            code.append(0)
+            code[count_at] = self._add(formula, PUSH, 0)
+        code += [len(choices), *choices]
+
+    def _add(self, node: Lowered, join: int, negate: int) -> int:
+        """Adds postfix steps, with negations pushed down to the tests, and returns how many."""
+        if not isinstance(node, Branch):
+            self._add_test(node, join, negate)
+            return 1
+        parts = node.parts
+        if isinstance(node, Not):
+            return self._add(parts[0], join, 1 - negate)
+        inner = AND if isinstance(node, AllOf) != bool(negate) else OR
+        if not parts:
+            self.code += [_ALWAYS, join, 0 if inner == AND else 1]
+            return 1
+        for part in parts:
+            if isinstance(part, Branch):  # with the largest first, the stack stays shallow
+                parts = tuple(sorted(parts, key=lambda part: -len(leaves(part))))
+                break
+        # Under the other operator, the parts are worked out on the stack and then merged.
+        merges = join != inner and join != PUSH
+        steps, first = 0, PUSH if merges else join
+        for part in parts:
+            steps += self._add(part, inner if steps else first, negate)
+        if merges:
+            self.code += [_MERGE, join, 0]
+        return steps + merges
+
+    def _add_test(self, test: Primitive, join: int, negate: int) -> None:
+        code = self.code
+        code += (test.relation, join, negate)
+        fields = test.fields()
+        if isinstance(test, Ancestor):
+            fields = (self._ranks(test.parents), *fields[1:])
+        for field in fields:
+            if isinstance(field, Source):
+                code.append(field.reads)
+                if field.tensor is not None:
+                    code.append(self._index(field.tensor))
+            else:
+                code.append(
+                    self._index(field) if type(field) is not int and isinstance(field, Tensor) else field
+                )
+
+    def _index(self, tensor: Tensor) -> int:
+        for index, held in enumerate(self.tensors):
+            if held is tensor:
+                return index
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def _ranks(self, parents: Tensor) -> Tensor:
+        for known, ranks in self._trees:
+            if known is parents:
+                return ranks
+        self._trees.append((parents, self._rank_tree(parents)))
+        return self._trees[-1][1]

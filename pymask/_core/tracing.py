@@ -1,0 +1,80 @@
+"""Finds out who is watching a call on this thread.
+
+torch.compiler.is_compiling is never asked, since it is true on every thread while one compiles.
+"""
+
+from enum import Enum
+from typing import Final, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .. import _compat
+from .._compat import has_dispatch_mode, has_function_mode, has_jit_tracer, has_profiler, has_transform
+
+
+class Mode(Enum):
+    PLAIN = "nothing is watching, so the dispatcher can be skipped"
+    WATCHED = "tensors hold values, but a mode or the profiler must see the op"
+    TRACED = "values must not be read"
+    PORTABLE = "values must not be read, and only ATen ops will do"
+
+
+# Looking a member up on its class is slow enough to show in a decode step.
+PLAIN: Final = Mode.PLAIN
+WATCHED: Final = Mode.WATCHED
+TRACED: Final = Mode.TRACED
+PORTABLE: Final = Mode.PORTABLE
+
+
+def mode_for(tensors: list[Tensor] | tuple[Tensor, ...] = ()) -> Mode:
+    if is_dynamo_compiling():
+        return PORTABLE if _compat.is_exporting() else TRACED
+    if has_jit_tracer():
+        return PORTABLE
+    if has_dispatch_mode() or has_function_mode() or has_transform() or has_profiler():
+        return _watched_mode(tensors)
+    for tensor in tensors:
+        if type(tensor) is not Tensor or tensor.is_neg():
+            return _watched_mode(tensors)
+    return PLAIN
+
+
+def _watched_mode(tensors: list[Tensor] | tuple[Tensor, ...]) -> Mode:
+    if _compat.is_recording(tensors):
+        return PORTABLE if _compat.is_exporting() or _compat.is_rewriting(()) else TRACED
+    return PORTABLE if _compat.is_rewriting(tensors) else WATCHED
+
+
+def has_values(mode: Mode) -> bool:
+    return mode is PLAIN or mode is WATCHED
+
+
+def is_jit_tracing() -> bool:
+    return not is_dynamo_compiling() and has_jit_tracer()
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def surely(condition: object) -> bool:
+    """Whether a condition on sizes holds. For symbolic sizes: whether it does without a guard."""
+    if not is_dynamo_compiling():
+        if condition is True or condition is False:
+            return condition
+        if isinstance(condition, Tensor):  # torch.jit.trace makes sizes tensors
+            return False
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)  # type: ignore[arg-type]
+
+
+def smaller(one: int, other: int) -> int:
+    """`min` without a guard. Dynamo's own is one already, and in torch 2.10 it refuses sym_min of ints."""
+    return min(one, other) if is_dynamo_compiling() else cast(int, torch.sym_min(one, other))
+
+
+def larger(one: int, other: int) -> int:
+    return -smaller(-one, -other)

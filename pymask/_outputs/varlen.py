@@ -1,0 +1,118 @@
+"""Metadata for variable-length attention kernels."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends.binding import Device, bind, check_values
+from .._backends.request import Request
+from .._core import checks
+from .._core.checks import MAX_LENGTH
+from .._core.expression import factors
+from .._core.geometry import as_column, as_rows
+from .._core.pattern import Formula, text
+from .._core.primitives import Band, KeyBelow, KeyFlag, SameSegment
+
+
+class Varlen(NamedTuple):
+    """What FlashAttention's and torch's varlen kernels need."""
+
+    indices: Tensor
+    """The real tokens, as int64 indices into the flattened `[B * L]`."""
+    cu_seqlens: Tensor
+    """The int32 boundaries of the sequences among those tokens."""
+    max_seqlen: int
+    window_size: tuple[int, int]
+    """`(left, right)`, where -1 is unbounded. Causal is `(-1, 0)`."""
+
+
+def to_varlen(formula: Formula, seq_len: int, batch_size: int | None, device: Device) -> Varlen:
+    request = bind(formula, checks.length("seq_len", seq_len), device=device, backend="python")
+    if not request.geometry.may_read_values(allow_sync=True):
+        raise RuntimeError(
+            "to_varlen reads tensor values, so it cannot be traced or captured. Call it outside"
+        )
+    for held in request.operands():
+        if not held.tensor.is_cpu:
+            check_values(held, always=True)
+    batch = request.geometry.batch if batch_size is None else checks.length("batch_size", batch_size)
+    request.fit_batch(batch, "batch_size")
+    return varlen_of(request, batch)
+
+
+def varlen_of(request: Request, batch: int) -> Varlen:
+    """For a square request without offsets. Whatever it cannot express exactly is a ValueError."""
+    seq_len, device = request.geometry.rows.length, request.geometry.device
+    if request.geometry.heads != 1:
+        raise ValueError(
+            f"to_varlen needs one mask for all heads, got {request.geometry.heads} heads. "
+            "Use to_block_mask or pymask.attention"
+        )
+    if batch * seq_len > MAX_LENGTH:
+        raise ValueError(f"int32 boundaries allow at most {MAX_LENGTH} tokens, got {batch} x {seq_len}")
+
+    places = torch.arange(seq_len, device=device)
+    real = torch.ones(batch, seq_len, dtype=torch.bool, device=device)
+    labels = [torch.arange(batch, device=device)[:, None]]  # equal within a sequence
+    lefts, rights = [], []
+    for test in factors(request.lowered()):
+        if isinstance(test, KeyFlag) and test.is_padding and test.key.tensor is not None:
+            real &= as_rows(test.key.tensor)[:, :seq_len] != 0
+        elif isinstance(test, KeyBelow) and test.is_padding:
+            real &= places < as_column(test.limits)
+        elif isinstance(test, SameSegment):
+            passed = torch.searchsorted(test.boundaries.long().contiguous(), places, right=True)
+            real &= passed < len(test.boundaries)
+            labels.append(passed)
+        elif isinstance(test, Band) and test.on_positions():
+            lefts.append(test.left)
+            rights.append(test.right)
+        elif isinstance(test, Band) and (ids := test.shared_ids()) is not None:
+            labels.append(as_rows(ids)[:, :seq_len].long())
+        else:
+            raise ValueError(
+                "to_varlen needs an & of padding, documents, causal and windows, without sinks or .at; "
+                f"got {text(request.formula)}. Use to_block_mask or pymask.attention"
+            )
+
+    indices = real.flatten().nonzero()[:, 0]
+    token_labels = torch.stack([label.expand(batch, seq_len)[real] for label in labels], dim=1)
+    starts = torch.ones_like(indices, dtype=torch.bool)
+    starts[1:] = (token_labels[1:] != token_labels[:-1]).any(1)
+    _refuse_recurring(token_labels[starts])
+    boundaries = torch.cat([starts.nonzero()[:, 0], indices.new_full((1,), len(indices))])
+    window = _tightest(lefts), _tightest(rights)
+    for reach in window:
+        _refuse_window_across_hole(reach, indices, boundaries, seq_len)
+    longest = int(boundaries.diff().max()) if len(indices) else 0
+    return Varlen(indices, boundaries.int(), longest, window)
+
+
+def _tightest(bounds: list[int | None]) -> int:
+    # Kernels take an int32, and a wider window hides nothing.
+    return min((bound for bound in bounds if bound is not None and bound <= MAX_LENGTH), default=-1)
+
+
+def _refuse_recurring(sequence_labels: Tensor) -> None:
+    if len(sequence_labels) < 2:
+        return
+    distinct, counts = sequence_labels.unique(dim=0, return_counts=True)
+    if len(distinct) != len(sequence_labels):
+        sample, *ids = distinct[counts.argmax()].tolist()
+        raise ValueError(f"to_varlen needs contiguous documents, got ids {ids} that recur in sample {sample}")
+
+
+def _refuse_window_across_hole(reach: int, indices: Tensor, boundaries: Tensor, seq_len: int) -> None:
+    """A varlen window counts real tokens, where the mask's counts positions."""
+    if reach <= 0:
+        return
+    last_of_sequence = (boundaries[1:] - 1).repeat_interleave(boundaries.diff())
+    farthest = torch.minimum(torch.arange(len(indices), device=indices.device) + reach, last_of_sequence)
+    too_far = indices[indices[farthest] - indices > reach]
+    if len(too_far):
+        sample, position = divmod(int(too_far[0]), seq_len)
+        raise ValueError(
+            f"to_varlen cannot keep a window across a padding hole, got one after position {position} of "
+            f"sample {sample}. Use to_block_mask or pymask.attention"
+        )

@@ -1,0 +1,1 @@
+"""Each pattern is one class, with its checks, its definition and its lowering, beside its constructor."""

@@ -1,0 +1,33 @@
+"""Masks that differ by head."""
+
+from collections.abc import Sequence
+
+from .._core.checks import describe
+from .._core.expression import ByHead
+from .._core.pattern import Formula, are_same
+from .._mask import Mask
+
+
+def per_head(masks: Sequence[Mask]) -> Mask:
+    """Head `h` sees what `masks[h]` sees. Equal entries are built once.
+
+    >>> print(per_head([causal(), sliding_window(1)]).draw(3, head=1))
+    ■··
+    ·■·
+    ··■
+    """
+    if not isinstance(masks, (list, tuple)):
+        raise TypeError(f"masks must be a list with a Mask for each head, got {describe(masks)}")
+    if not masks:
+        raise ValueError("masks must have a Mask for each head, got none")
+    distinct: list[Formula] = []
+    choices = []
+    for head, mask in enumerate(masks):
+        if not isinstance(mask, Mask):
+            raise TypeError(f"masks[{head}] must be a pymask.Mask, got {describe(mask)}")
+        same = [index for index, known in enumerate(distinct) if are_same(known, mask._formula)]
+        choices.append(same[0] if same else len(distinct))
+        if not same:
+            distinct.append(mask._formula)
+    # One entry is that mask, since one head goes with any number.
+    return masks[0] if len(masks) == 1 else Mask(ByHead(tuple(distinct), tuple(choices)))

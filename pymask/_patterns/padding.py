@@ -1,0 +1,93 @@
+"""Patterns that look at one side alone."""
+
+from torch import Tensor
+
+from .._core.checks import INT64_MAX, INT64_MIN, integer
+from .._core.geometry import Geometry, as_column
+from .._core.operands import Operand, TensorLike, flags, is_array, operand, per_sample
+from .._core.pattern import Pattern, PositionPattern
+from .._core.primitives import POSITION, KeyBelow, KeyFlag, KeyWithin, Lowered, Source, at_position
+from .._core.rules import Rule, keys_where, read
+from .._mask import Mask
+
+_VALID, _LENGTHS, _LENGTH = flags("valid"), per_sample("lengths"), per_sample("length")
+
+
+def padding(valid: TensorLike | None = None, *, lengths: TensorLike | None = None) -> Mask:
+    """`valid[b, k] != 0`, for a tokenizer's `attention_mask`; or `k < lengths[b]`.
+
+    >>> print(padding([0, 1, 1]).draw(2, 3))
+    q 1 ·■■  k 0..2
+    q 2 ·■■
+    """
+    if (valid is None) == (lengths is None):
+        raise TypeError("padding takes exactly one of valid and lengths")
+    return Mask(PaddingLengths(lengths=lengths) if valid is None else Padding(valid))
+
+
+class Padding(Pattern):
+    name = "padding"
+
+    def __init__(self, valid: object) -> None:
+        self.valid = operand(_VALID, valid)
+        self.operands = (self.valid,)
+
+    def define(self, geometry: Geometry) -> Rule:
+        return keys_where(read(self.valid.tensor != 0, geometry.columns.positions(geometry.device))[0] != 0)
+
+    def lower(self, geometry: Geometry) -> Lowered:
+        return KeyFlag(at_position(_readable(self.valid.tensor)), True)
+
+
+class PaddingLengths(Pattern):
+    name = "padding"
+
+    def __init__(self, *, lengths: object) -> None:
+        self.lengths = operand(_LENGTHS, lengths)
+        self.operands = (self.lengths,)
+
+    def define(self, geometry: Geometry) -> Rule:
+        return keys_where(geometry.columns.positions(geometry.device) < as_column(self.lengths.tensor))
+
+    def lower(self, geometry: Geometry) -> Lowered:
+        return KeyBelow(POSITION, self.lengths.tensor, is_padding=True)
+
+
+def prefix(length: int | TensorLike) -> Mask:
+    """`k < length`, for an int or one length for each sample.
+
+    >>> print((causal() | prefix(2)).draw(3))
+    ■■·
+    ■■·
+    ■■■
+    """
+    return Mask(Prefix(length))
+
+
+class Prefix(PositionPattern):
+    name = "prefix"
+    reads_query = False
+
+    def __init__(self, length: object) -> None:
+        self.length: int | Operand
+        if isinstance(length, Operand) or is_array(length):
+            self.length = operand(_LENGTH, length)
+            self.operands = (self.length,)
+        else:
+            self.length = integer("length", length, 0, INT64_MAX)
+
+    def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
+        return keys_where(
+            k < (as_column(self.length.tensor) if isinstance(self.length, Operand) else self.length)
+        )
+
+    def lower_on(self, at: Source, geometry: Geometry) -> Lowered:
+        if isinstance(self.length, Operand):
+            return KeyBelow(at, self.length.tensor)
+        return KeyWithin(at, INT64_MIN, self.length - 1)
+
+
+def _readable(valid: Tensor) -> Tensor:
+    """The 8-bit floats disagree on which bits are zero."""
+    dtype = valid.dtype
+    return valid != 0 if dtype.is_floating_point and dtype.itemsize == 1 else valid

@@ -1,0 +1,116 @@
+"""Patterns that see the keys near a query."""
+
+import torch
+from torch import Tensor
+
+from .._core.checks import INT64_MAX, INT64_MIN, integer
+from .._core.expression import ALWAYS, any_of
+from .._core.geometry import Geometry
+from .._core.pattern import Pattern, PositionPattern
+from .._core.primitives import Band, Lowered, Sinks, Source
+from .._core.rules import Rule, at_most, keys_where
+from .._core.tracing import surely
+from .._mask import Mask
+
+
+def full() -> Mask:
+    """Every query sees every key."""
+    return Mask(Full())
+
+
+class Full(Pattern):
+    name = "full"
+
+    def define(self, geometry: Geometry) -> Rule:
+        return keys_where(torch.ones(1, geometry.columns.length, dtype=torch.bool, device=geometry.device))
+
+    def lower(self, geometry: Geometry) -> Lowered:
+        return ALWAYS
+
+
+def causal() -> Mask:
+    """`k <= q`.
+
+    >>> print(causal().draw(3))
+    ■··
+    ■■·
+    ■■■
+    """
+    return Mask(Causal())
+
+
+class Causal(PositionPattern):
+    name = "causal"
+
+    def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
+        return at_most(q, k)
+
+    def lower_on(self, at: Source, geometry: Geometry) -> Lowered:
+        return Band(at, at, None, 0)
+
+
+def sliding_window(size: int, *, sinks: int = 0) -> Mask:
+    """`k <= q and (k > q - size or 0 <= k < sinks)`: `size` keys, the query's own included.
+
+    >>> print(sliding_window(2, sinks=1).draw(5))
+    ■····
+    ■■···
+    ■■■··
+    ■·■■·
+    ■··■■
+    """
+    return Mask(SlidingWindow(size, sinks=sinks))
+
+
+class SlidingWindow(PositionPattern):
+    name = "sliding_window"
+
+    def __init__(self, size: int, *, sinks: int = 0) -> None:
+        self.size = integer("size", size, 1, INT64_MAX, ". For no window, use pymask.causal()")
+        self.sinks = integer("sinks", sinks, 0, INT64_MAX)
+
+    def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
+        first, is_sink = _earlier_by(q, self.size - 1), (k >= 0) & (k < self.sinks)
+        return lambda cells: (
+            (cells.key(k) <= cells.query(q)) & ((cells.key(k) >= cells.query(first)) | cells.key(is_sink))
+        )
+
+    def lower_on(self, at: Source, geometry: Geometry) -> Lowered:
+        band = Band(at, at, self.size - 1, 0)
+        return band if surely(self.sinks == 0) else any_of(band, Sinks(at, at, self.sinks))
+
+
+def window(*, left: int | None, right: int | None) -> Mask:
+    """`q - left <= k <= q + right`, where None is unbounded: FlashAttention's `window_size`.
+
+    >>> print(window(left=1, right=1).draw(4))
+    ■■··
+    ■■■·
+    ·■■■
+    ··■■
+    """
+    return Mask(Window(left=left, right=right))
+
+
+class Window(PositionPattern):
+    name = "window"
+
+    def __init__(self, *, left: int | None, right: int | None) -> None:
+        advice = ". Use None for no bound"
+        self.left = None if left is None else integer("left", left, 0, INT64_MAX, advice)
+        self.right = None if right is None else integer("right", right, 0, INT64_MAX, advice)
+
+    def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
+        first = torch.full_like(q, INT64_MIN) if self.left is None else _earlier_by(q, self.left)
+        # -1 - x mirrors int64 onto itself.
+        last = torch.full_like(q, INT64_MAX) if self.right is None else -1 - _earlier_by(-1 - q, self.right)
+        return lambda cells: (cells.query(first) <= cells.key(k)) & (cells.key(k) <= cells.query(last))
+
+    def lower_on(self, at: Source, geometry: Geometry) -> Lowered:
+        return Band(at, at, self.left, self.right)
+
+
+def _earlier_by(q: Tensor, distance: int) -> Tensor:
+    """`q - distance`, stopping at the least int64."""
+    room = torch.where(q < 0, q, -1) + INT64_MAX + 1
+    return q - torch.where(room < distance, room, distance)
