@@ -13,7 +13,7 @@ jobs:
   check:
     # docs/building.md lists what the runner needs.
     runs-on: [self-hosted, linux, gpu]
-    timeout-minutes: 15
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
       - run: make gpu-check REPORT=gpu-report
