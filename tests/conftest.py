@@ -63,6 +63,18 @@ def simulator(monkeypatch):
     return loaded
 
 
+@pytest.fixture
+def ptx_simulator(simulator):
+    """Like `simulator`, but runs and counts the PTX that nvcc makes."""
+    if simulator_package.SANITIZED:
+        pytest.skip("the sanitizers check the source")
+    if not simulator_package.NVCC and os.environ.get("PYMASK_BUILD_CUDA") != "1":
+        pytest.skip("needs nvcc")
+    simulator.use_ptx()
+    return simulator
+
+
+_SIMULATED = [pytest.param(name, marks=pytest.mark.toolchain) for name in ("simulated", "ptx")]
 _CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
@@ -71,12 +83,12 @@ def device(request):
     return torch.empty(0, device=request.param).device
 
 
-@pytest.fixture(params=["cpu", pytest.param("simulated", marks=pytest.mark.toolchain), _CUDA])
+@pytest.fixture(params=["cpu", *_SIMULATED, _CUDA])
 def kernel_device(request):
-    """Like `device`, and once more with the CUDA sources on the CPU."""
-    if request.param == "simulated":
-        request.getfixturevalue("simulator")
-    return torch.empty(0, device=request.param.replace("simulated", "cpu")).device
+    """Like `device`, and twice more on the CPU: with the CUDA sources, and with their PTX."""
+    if fixture := {"simulated": "simulator", "ptx": "ptx_simulator"}.get(request.param):
+        request.getfixturevalue(fixture)
+    return torch.empty(0, device="cpu" if fixture else request.param).device
 
 
 @pytest.fixture(params=["native", "python"])

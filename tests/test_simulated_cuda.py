@@ -31,12 +31,12 @@ def untouched_memory(size):
 @pytest.mark.parametrize("pattern", [pm.causal(), pm.sliding_window(1024)], ids=repr)
 class TestStores:
     @pytest.mark.parametrize("keys", [4096, 4099])
-    def test_are_wide_and_coalesced(self, simulator, pattern, dtype, keys):
+    def test_are_wide_and_coalesced(self, ptx_simulator, pattern, dtype, keys):
         mask = left_padded(pattern, keys).to_dense(128, keys, dtype=dtype)
-        share = 16 * simulator.controls.vector_stores / mask.nbytes
+        share = 16 * ptx_simulator.controls.vector_stores / mask.nbytes
         print(f"{share:.2%} of bytes in 16-byte stores")
         assert 0.95 <= share <= 1
-        assert simulator.controls.scattered_stores == 0
+        assert ptx_simulator.controls.scattered_stores == 0
 
     def test_occupy_an_h100(self, simulator, pattern, dtype):
         simulator.controls.first_blocks = 1

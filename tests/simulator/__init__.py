@@ -1,9 +1,10 @@
-"""Builds and loads the extension with its CUDA sources compiled for the CPU."""
+"""Builds and loads the extension with its CUDA kernels on the CPU, as source and as nvcc's PTX."""
 
 import ctypes
 import functools
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -13,10 +14,13 @@ import pybind11
 import torch
 from filelock import FileLock
 
+from . import ptx
+
 HERE = Path(__file__).parent
 # tools/plant_faults.py points this at an altered copy.
 TREE = Path(os.environ.get("PYMASK_SIMULATED_TREE", HERE.parents[1]))
 SANITIZED = os.environ.get("PYMASK_SANITIZED") == "1"
+NVCC = shutil.which(os.environ.get("CUDACXX", "nvcc")) or shutil.which("/usr/local/cuda/bin/nvcc")
 
 
 class Controls(ctypes.Structure):
@@ -25,9 +29,10 @@ class Controls(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            *("seed", "first_blocks", "last_blocks"),
+            *("seed", "runs_ptx", "first_blocks", "last_blocks", "sampled_blocks"),
             *("driver_error", "image_error", "launch_error", "torch_error"),
-            *("blocks", "vector_stores", "scattered_stores"),
+            *("blocks", "blocks_run", "instructions", "weighted_instructions", "longest_warp"),
+            *("vector_stores", "scattered_stores", "loaded_bytes", "loaded_sectors"),
         )
     )
 
@@ -38,6 +43,7 @@ def build(sanitized):
     options = {
         "PYMASK_SOURCE": TREE / "csrc",
         "PYMASK_SANITIZE": sanitized,
+        "PYMASK_NVCC": NVCC if NVCC and not sanitized else "",
         "PYMASK_WERROR": os.environ.get("PYMASK_WERROR") == "1",
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),
@@ -73,7 +79,7 @@ class Simulator:
     """Stands in for pymask._C, and sends every kernel's tensors to the CUDA code."""
 
     def __init__(self):
-        path = build(SANITIZED)
+        self._path = path = build(SANITIZED)
         spec = importlib.util.spec_from_file_location("simulated._C", path)
         self.extension = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self.extension)
@@ -86,6 +92,34 @@ class Simulator:
         ctypes.memset(ctypes.byref(self.controls), 0, ctypes.sizeof(Controls))
         self.device_index = 0
         self.take_events()
+
+    def use_ptx(self):
+        """From now until `reset`, launches run nvcc's PTX and are counted."""
+        assert self.ptx_kernels
+        self.controls.runs_ptx = True
+
+    @functools.cached_property
+    def ptx_kernels(self):
+        """Each kernel's PTX, by the address of the host's function of the same C++ name."""
+        texts = {}
+        for source in (TREE / "csrc/cuda").glob("*.cu"):
+            texts |= ptx.entries(self._path.with_name(f"{source.stem}.ptx").read_text())
+        names = subprocess.check_output(["c++filt", *texts], text=True).splitlines()
+        table = subprocess.check_output(["nm", "--demangle", "--defined-only", self._path], text=True)
+        symbols = [line.split(" ", 2) for line in table.splitlines()]
+        offsets = {name: int(offset, 16) for offset, _, name in symbols}
+        base = ctypes.addressof(self.controls) - offsets["controls"]
+        kernels = {
+            base + offsets[name]: ptx.Kernel(text)
+            for name, text in zip(names, texts.values(), strict=True)
+            if name in offsets  # the host compiler drops a kernel that nothing launches
+        }
+        for address, kernel in kernels.items():
+            self.define(address, kernel)
+        return kernels
+
+    def define(self, address, kernel):
+        kernel.define(self._library, address)
 
     def take_events(self):
         return self._library.take_events().decode().splitlines()

@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
+#include <vector>
 
 #define __global__
 #define __device__
@@ -39,41 +41,55 @@ struct cudaLaunchConfig_t {
 struct cudaFuncAttributes {};
 
 namespace simulator {
-enum class WarpOp { kSync, kVote, kShuffle };
-// Waits for the whole warp, and returns what each lane brought.
-const uint64_t* exchange(WarpOp op, unsigned mask, uint64_t value);
-void record_vector_store(const void* address);
-cudaError_t launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
-                   const std::function<void()>& thread);
+
+struct Launch {
+  cudaLaunchConfig_t config;
+  const void* kernel;
+  std::function<void()> thread;
+  std::vector<char> parameters;  // laid out as a GPU gets them
+
+  template <class T>
+  void add_parameter(const T& value) {
+    const size_t offset = parameters.size() + -parameters.size() % alignof(T);
+    parameters.resize(offset + sizeof(T));
+    std::memcpy(&parameters[offset], &value, sizeof(T));
+  }
+};
+
+cudaError_t run(const Launch& launch);
 cudaError_t load_kernel();
+
+enum class Meeting { kWarp, kVote, kShuffle, kMatch, kBlock, kEnd, kPartOfWarp };
+// Waits for the whole warp or block, and returns what each lane of the warp brought.
+const uint64_t* meet(Meeting meeting, unsigned mask, uint64_t value);
+
+inline unsigned lanes_with(const uint64_t* brought, uint64_t value) {
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= unsigned(brought[lane] == value) << lane;
+  return bits;
+}
+
 }  // namespace simulator
 
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
-
-  void operator=(const uint4& other) {
-    simulator::record_vector_store(this);
-    x = other.x, y = other.y, z = other.z, w = other.w;
-  }
 };
 
 inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(int(bits)); }
-inline void __syncwarp() { simulator::exchange(simulator::WarpOp::kSync, ~0u, 0); }
+inline void __syncwarp() { simulator::meet(simulator::Meeting::kWarp, ~0u, 0); }
+inline void __syncthreads() { simulator::meet(simulator::Meeting::kBlock, ~0u, 0); }
 
 inline unsigned __ballot_sync(unsigned mask, bool predicate) {
-  const uint64_t* votes = simulator::exchange(simulator::WarpOp::kVote, mask, predicate);
-  unsigned bits = 0;
-  for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane]) << lane;
-  return bits;
+  return simulator::lanes_with(simulator::meet(simulator::Meeting::kVote, mask, predicate), true);
 }
 
 inline bool __any_sync(unsigned mask, bool predicate) { return __ballot_sync(mask, predicate); }
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
-  return T(simulator::exchange(simulator::WarpOp::kShuffle, mask, uint64_t(value))[lane % 32]);
+  return T(simulator::meet(simulator::Meeting::kShuffle, mask, uint64_t(value))[lane & 31]);
 }
 
 const char* cudaGetErrorString(cudaError_t status);
@@ -87,7 +103,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments&&... arguments) {
-  size_t bytes = 0;
-  ((bytes += -bytes % alignof(Parameters) + sizeof(Parameters)), ...);
-  return simulator::launch(*config, bytes, [&] { kernel(arguments...); });
+  simulator::Launch launch{
+      *config, reinterpret_cast<const void*>(kernel), [&] { kernel(arguments...); }, {}};
+  (launch.add_parameter<Parameters>(arguments), ...);
+  return simulator::run(launch);
 }
