@@ -59,7 +59,7 @@ struct Launch {
 cudaError_t run(const Launch& launch);
 cudaError_t load_kernel();
 
-enum class Meeting { kWarp, kVote, kShuffle, kMatch, kBlock, kEnd, kPartOfWarp };
+enum class Meeting { kWarp, kVote, kShuffle, kBlock, kEnd, kPartOfWarp };
 // Waits for the whole warp or block, and returns what each lane of the warp brought.
 const uint64_t* meet(Meeting meeting, unsigned mask, uint64_t value);
 
@@ -78,6 +78,13 @@ struct alignas(16) uint4 {
 inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(int(bits)); }
+inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
+  return (uint64_t(high) << 32 | low) << (shift < 32 ? shift : 32) >> 32;
+}
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return (uint64_t(high) << 32 | low) >> shift % 32;
+}
+inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
 inline void __syncwarp() { simulator::meet(simulator::Meeting::kWarp, ~0u, 0); }
 inline void __syncthreads() { simulator::meet(simulator::Meeting::kBlock, ~0u, 0); }
 

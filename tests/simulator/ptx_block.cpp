@@ -246,13 +246,16 @@ Operation shuffle(uint32_t whole_warp, Source source) {
   };
 }
 
-void match_any(const Instruction& instruction, Warp& warp) {
-  need_whole_warp(instruction, warp, 1);
-  Lanes values = warp.registers[instruction.operands[0]];
-  std::transform(values.begin(), values.end(), values.begin(), Extender(instruction));
-  for (unsigned lane = 0; lane < kLanes; ++lane) {
-    warp.registers[instruction.results[0]][lane] = lanes_with(values.data(), values[lane]);
-  }
+template <class Combine>
+Operation reduce(Combine combine) {
+  return [=](const Instruction& instruction, Warp& warp) {
+    need_whole_warp(instruction, warp, 1);
+    const Lanes& values = warp.registers[instruction.operands[0]];
+    const Extender extend(instruction);
+    int64_t result = extend(values[0]);
+    for (const Word value : values) result = combine(result, int64_t(extend(value)));
+    warp.registers[instruction.results[0]].fill(result);
+  };
 }
 
 #define FORMULA(expression) arithmetic([](const Operands& x) -> Word { return expression; })
@@ -321,7 +324,8 @@ const std::map<std::string, Operation> kOperations = {
     {"shfl.sync.bfly", shuffle(31, std::bit_xor<unsigned>())},
     {"shfl.sync.down", shuffle(31, std::plus<unsigned>())},
     {"shfl.sync.up", shuffle(0, std::minus<unsigned>())},
-    {"match.any.sync", match_any},
+    {"redux.sync.or", reduce(std::bit_or<int64_t>())},
+    {"redux.sync.max", reduce([](int64_t a, int64_t b) { return std::max(a, b); })},
     {"bar.warp.sync", [](const Instruction& at, Warp& warp) { need_whole_warp(at, warp, 0); }},
 };
 
