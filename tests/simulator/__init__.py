@@ -37,7 +37,11 @@ class Controls(ctypes.Structure):
     )
 
 
-def build(sanitized):
+class BuildError(Exception):
+    pass
+
+
+def build(sanitized, target="_C"):
     folder = TREE / "build" / f"simulator-{sys.implementation.cache_tag}{'-sanitized' * sanitized}"
     folder.mkdir(parents=True, exist_ok=True)
     options = {
@@ -55,8 +59,10 @@ def build(sanitized):
     }
     configure = ["cmake", "-S", HERE, "-B", folder, "-GNinja", *(f"-D{k}={v}" for k, v in options.items())]
     with FileLock(folder / "lock"):
-        for command in (configure, ["cmake", "--build", folder]):
-            subprocess.run(command, env=environment, check=True)
+        for command in (configure, ["cmake", "--build", folder, "--target", target]):
+            result = subprocess.run(command, env=environment, capture_output=True, text=True)
+            if result.returncode:
+                raise BuildError(result.stdout + result.stderr)
     return folder / f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
@@ -101,6 +107,7 @@ class Simulator:
     @functools.cached_property
     def ptx_kernels(self):
         """Each kernel's PTX, by the address of the host's function of the same C++ name."""
+        build(SANITIZED, "ptx")
         texts = {}
         for source in (TREE / "csrc/cuda").glob("*.cu"):
             texts |= ptx.entries(self._path.with_name(f"{source.stem}.ptx").read_text())

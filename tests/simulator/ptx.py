@@ -12,8 +12,17 @@ import networkx
 WEIGHTS = {
     64: {
         **dict.fromkeys(["add", "sub", "neg", "and", "or", "xor", "not", "shl", "shr", "selp", "setp"], 2),
-        **{"min": 4, "max": 4, "abs": 5, "mul": 4, "mad": 4, "mul.hi": 17, "div": 91, "rem": 85},
-        **{"brev": 2, "bfe": 3, "bfi": 5},
+        "min": 4,
+        "max": 4,
+        "abs": 5,
+        "mul": 4,
+        "mad": 4,
+        "mul.hi": 17,
+        "div": 91,
+        "rem": 85,
+        "brev": 2,
+        "bfe": 3,
+        "bfi": 5,
     },
     32: {"div": 25, "rem": 22, "clz": 2, "bfe": 2, "bfi": 2},
 }
