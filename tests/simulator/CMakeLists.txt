@@ -28,7 +28,7 @@ if(PYMASK_NVCC)
   foreach(source ${PYMASK_CUDA_SOURCES})
     cmake_path(GET source STEM name)
     add_custom_command(OUTPUT ${name}.ptx DEPENDS ${source} DEPFILE ${name}.d
-      COMMAND ${PYMASK_NVCC} -O3 -DNDEBUG -std=c++17 -arch=sm_90 -ptx -lineinfo
+      COMMAND ${PYMASK_NVCC} -O3 -DNDEBUG -std=c++17 -arch=sm_90 -ptx -I${PYMASK_SOURCE}
               -MD -MF ${name}.d -o ${name}.ptx ${source})
     list(APPEND ptx_files ${name}.ptx)
   endforeach()

@@ -29,7 +29,7 @@ class Controls(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            *("seed", "runs_ptx", "first_blocks", "last_blocks", "sampled_blocks"),
+            *("seed", "runs_ptx", "multiprocessors", "first_blocks", "last_blocks", "sampled_blocks"),
             *("driver_error", "image_error", "launch_error", "torch_error"),
             *("blocks", "blocks_run", "instructions", "weighted_instructions", "longest_warp"),
             *("vector_stores", "scattered_stores", "loaded_bytes", "loaded_sectors"),
@@ -96,6 +96,7 @@ class Simulator:
 
     def reset(self):
         ctypes.memset(ctypes.byref(self.controls), 0, ctypes.sizeof(Controls))
+        self.controls.multiprocessors = 132  # an H100's
         self.device_index = 0
         self.take_events()
 

@@ -6,7 +6,7 @@
 
 // Mirrored by Controls in __init__.py.
 struct Controls {
-  int64_t seed, runs_ptx;
+  int64_t seed, runs_ptx, multiprocessors;
   int64_t first_blocks, last_blocks;  // run only these many of each grid, unless both are 0
   int64_t sampled_blocks;             // run only these many, drawn at random, unless 0
   int64_t driver_error, image_error, launch_error, torch_error;

@@ -40,6 +40,8 @@ struct cudaLaunchConfig_t {
 
 struct cudaFuncAttributes {};
 
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount = 16 };
+
 namespace simulator {
 
 struct Launch {
@@ -101,6 +103,8 @@ T __shfl_sync(unsigned mask, T value, int lane) {
 
 const char* cudaGetErrorString(cudaError_t status);
 cudaError_t cudaGetDeviceCount(int* count);
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 
 template <class Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {

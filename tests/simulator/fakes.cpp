@@ -43,6 +43,16 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return cudaError_t(controls.driver_error);
 }
 
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = int(controls.multiprocessors);
+  return cudaSuccess;
+}
+
 cudaError_t simulator::load_kernel() { return cudaError_t(controls.image_error); }
 
 #pragma GCC visibility push(default)
