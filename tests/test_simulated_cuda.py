@@ -50,7 +50,7 @@ def test_the_ends_of_a_mask_past_2_to_the_32_cells(simulator, pattern):
     length = 65537
     mask = left_padded(pattern, length)
     out = untouched_memory(length**2).view(1, 1, length, length)
-    simulator.controls.first_blocks = simulator.controls.last_blocks = 2 * 16 * 33
+    simulator.controls.first_blocks = simulator.controls.last_blocks = 64
     mask.to_dense(length, out=out)
     for first in (0, length - 40):
         assert_same_bits(
@@ -125,6 +125,7 @@ def test_tensors_on_two_gpus_are_refused(simulator):
     [
         ("driver_error", 35, "driver version is insufficient.*Update it"),
         ("image_error", 209, "no kernel image.*TORCH_CUDA_ARCH_LIST"),
+        ("image_error", 2, r"now \(out of memory\). pymask tries again"),
         ("torch_error", 1, "CUDA build of torch"),
     ],
 )
@@ -142,5 +143,6 @@ def test_an_unusable_gpu_falls_back_with_one_warning(simulator, monkeypatch, fau
         assert not extension.uses_native("auto", gpu, False)
     with pytest.raises(RuntimeError, match=message):
         extension.uses_native("native", gpu, False)
+    assert ("error cleared" in simulator.take_events()) == (fault != "torch_error")
     setattr(simulator.controls, fault, 0)
     assert extension.uses_native("auto", gpu, False), "an error that passes is not remembered"

@@ -29,7 +29,10 @@ TESTS = {
     "flex": "test_flex_training",
 }
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
-SANITIZED_TESTS = ["tests/test_kernels.py", "-k", "strided_out or test_block_masks or tree or interval"]
+SANITIZED_TESTS = [
+    *("tests/test_kernels.py", "tests/test_kernel_edges.py"),
+    *("-k", "strided_out or wide_mask or block or tree or runs"),
+]
 BENCHMARKS = ("patterns", "prefill", "decode", "block_masks", "memory", "sparse")
 STAGES = (*TESTS, "sanitizers", "speed")
 

@@ -11,25 +11,35 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # name: file, right code, wrong code
 FAULTS = {
-    "off by one": (
-        "cuda/dense.cu",
-        "near_difference(window.high, key) + 1",
-        "near_difference(window.high, key)",
-    ),
-    "dropped tail": ("cuda/strips.cuh", "at_head ? head : columns", "at_head ? head : tail"),
+    "off by one": ("cuda/tile_formula.cuh", "cells.begin > 0 ||", "cells.begin > 1 ||"),
+    "dropped tail": ("cuda/tile_writer.cuh", "tail > 0", "tail > 1"),
     "32-bit index": (
-        "cuda/strips.cuh",
-        "= job.row(strip.plane, strip.first_row)",
-        "= job.out + uint32_t(job.row(strip.plane, strip.first_row) - job.out)",
+        "cuda/dense.cu",
+        "tile.start = job.row(plane, first_row)",
+        "tile.start = job.out + uint32_t(job.row(plane, first_row) - job.out)",
     ),
-    "misaligned stores": ("cuda/strips.cuh", "-reinterpret_cast<uintptr_t>(row) % kVectorBytes", "0"),
-    "missing barrier": ("cuda/dense.cu", "__syncwarp();\n  if (strip.column", "if (strip.column"),
-    "read past the padding": ("cuda/dense.cu", "valid.holds(key) ?", "key >= 0 ?"),
+    "misaligned stores": (
+        "cuda/tile_writer.cuh",
+        "place & -size_t(kVectorBytes)",
+        "place + 1 - kVectorBytes",
+    ),
+    "missing barrier": ("cuda/dense.cu", "__syncwarp();\n\n  tile.has_head", "tile.has_head"),
+    "read past the padding": (
+        "cuda/key_words.cuh",
+        "table.holds(first + count - 1)",
+        "table.holds(first + count - 2)",
+    ),
+    "every second stretch of keys": ("cuda/dense.cu", "first += kStretch", "first += 2 * kStretch"),
+    "only 32 trees": (
+        "cuda/tree_ranks.cu",
+        "tree_kernel, job.samples",
+        "tree_kernel, lesser<int64_t>(job.samples, 32)",
+    ),
 }
 
 
 def first_failure(tree: Path) -> str | None:
-    tests = ["tests/test_kernels.py", "tests/test_simulated_cuda.py"]
+    tests = ["tests/test_kernel_edges.py", "tests/test_kernels.py", "tests/test_simulated_cuda.py"]
     command = [
         ROOT / "tools/sanitized.sh",
         sys.executable,
@@ -37,8 +47,8 @@ def first_failure(tree: Path) -> str | None:
         "pytest",
         "-xq",
         "--capture=sys",
-        "-m",
-        "toolchain",
+        "-k",
+        "simulated",
         *tests,
     ]
     environment = {**os.environ, "PYMASK_SIMULATED_TREE": str(tree)}

@@ -73,7 +73,7 @@ struct Band {
 
 struct Formula {
   int32_t first_step, step_count;
-  bool is_band;  // the commonest kind of mask, which has kernels of its own
+  bool is_band;  // the commonest kind of mask, which has a CPU path of its own
   Band band;
 };
 
@@ -143,13 +143,6 @@ struct Program : Geometry {
   const char* tables;
 
   Plane plane(int64_t flat) const { return layout.plane(tables, flat / heads, flat % heads); }
-  bool only_bands() const {
-    const Formula* formulas = reinterpret_cast<const Formula*>(tables);
-    for (int32_t i = 0; i < layout.formulas; ++i) {
-      if (!formulas[i].is_band) return false;
-    }
-    return true;
-  }
 };
 
 // Runs the formula on words of independent bits. `test(i)` gives step i's word, negation included.

@@ -1,15 +1,16 @@
 #include "core/run_recorder.h"
 #include "cuda/tile_bounds.cuh"
+#include "cuda/tile_formula.cuh"
 
 namespace pymask::cuda {
 namespace {
 
-constexpr int64_t kTileColumns = 128;
+constexpr int kTileColumns = 128;
 
 // A warp for 32 rows, one to a lane. It decides 32 tiles at a time, then walks those not empty.
 __global__ void __launch_bounds__(kThreadsPerBlock, 1)
     runs_kernel(const __grid_constant__ DeviceProgram program, const __grid_constant__ RunJob job,
-                const TileBounds bounds) {
+                const TileBounds bounds, const StackShape stack) {
   const int64_t task = task_index(), rows = program.rows.length;
   if (task >= program.planes() * bounds.row_tiles) return;
   const int64_t flat_plane = task / bounds.row_tiles, row_tile = task % bounds.row_tiles;
@@ -21,19 +22,22 @@ __global__ void __launch_bounds__(kThreadsPerBlock, 1)
   for (int64_t first_tile = 0; first_tile < bounds.column_tiles; first_tile += kLanes) {
     int state = kEmpty;
     if (first_tile + lane < bounds.column_tiles) {
-      state = bounds.decide(program, plane, flat_plane, row_tile, first_tile + lane);
+      state = bounds.decide(program, plane, flat_plane, row_tile, first_tile + lane, stack);
     }
-    const uint32_t full = __ballot_sync(kAllLanes, state == kFull);
-    for (uint32_t left = __ballot_sync(kAllLanes, state != kEmpty); left; left &= left - 1) {
+    const uint32_t full = lanes_where(state == kFull);
+    for (uint32_t left = lanes_where(state != kEmpty); left; left &= left - 1) {
       const int owner = __ffs(left) - 1;
-      const Span tile = tile_span(first_tile + owner, kTileColumns, program.columns);
-      if (full >> owner & 1) {
-        if (has_row) recorder.add(tile);
-        continue;
-      }
-      for (int64_t column = tile.begin; column < tile.end; column += kLanes) {
-        const uint32_t seen = keys_seen(program, plane, row, column + lane);
-        if (has_row) recorder.add_bits(column, seen & bits_below<uint32_t>(tile.end - column));
+      const Span tile = tile_span(first_tile + owner, stack.columns, program.columns);
+      const int columns = int(tile.end - tile.begin);
+      const TileState exact =
+          full >> owner & 1
+              ? kFull
+              : TileFormula(program, plane, row, int(tile.begin), columns).evaluate(stack);
+      if (has_row && exact == kFull) recorder.add(tile);
+      if (!has_row || exact != kMixed) continue;
+      for (int column = 0; column < columns; column += kLanes) {
+        const uint32_t seen = bottom_row(stack, lane)[column / kLanes];
+        recorder.add_bits(tile.begin + column, seen & ~bits_from(columns - column));
       }
     }
   }
@@ -44,9 +48,10 @@ __global__ void __launch_bounds__(kThreadsPerBlock, 1)
 
 void row_runs(const Program& program, const RunJob& job, const Queue& queue) {
   const DeviceProgram copy = to_device(program, queue);
-  const TileBounds bounds = bound_tiles(copy, kLanes, kTileColumns, queue);
-  launch(runs_kernel, program.planes() * bounds.row_tiles,
-         SharedStack::words(program.layout) * sizeof(uint32_t), queue, copy, job, bounds);
+  const StackShape stack = stack_for(program, kTileColumns);
+  const TileBounds bounds = bound_tiles(copy, kLanes, stack.columns, queue);
+  launch(runs_kernel, program.planes() * bounds.row_tiles, stack.bytes(), queue, copy, job, bounds,
+         stack);
 }
 
 }  // namespace pymask::cuda

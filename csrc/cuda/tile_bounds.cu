@@ -22,10 +22,9 @@ __global__ void __launch_bounds__(kThreadsPerBlock, 1)
       bounds.add(of_rows ? query_side(plane, step, program.rows.token(plane.sample, index))
                          : key_side(plane, step, program.columns.token(plane.sample, index)));
     }
-    for (int gap = kLanes / 2; gap > 0; gap /= 2) {
-      bounds.add({from_lane(bounds.hull, lane ^ gap), from_lane(bounds.core, lane ^ gap), true});
-    }
-    bounds.complete = !__any_sync(kAllLanes, !bounds.complete);
+    bounds = {warp_hull(bounds.hull),
+              {warp_max(bounds.core.low), warp_min(bounds.core.high)},
+              !any_lane(!bounds.complete)};
     if (lane == 0) job.all[task * program.layout.most_steps + i] = bounds;
   }
 }

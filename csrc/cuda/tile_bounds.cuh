@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/bounds.h"
-#include "cuda/warp_formula.cuh"
+#include "cuda/bit_stack.cuh"
+#include "cuda/device_program.cuh"
 
 namespace pymask::cuda {
 
@@ -51,11 +52,12 @@ struct TileBounds {
 
   __device__ __forceinline__ TileState decide(const DeviceProgram& program, const Plane& plane,
                                               int64_t flat_plane, int64_t row_tile,
-                                              int64_t column_tile) const {
+                                              int64_t column_tile, StackShape shape) const {
     const int steps = program.layout.most_steps;
     const Bounds* own = all + flat_plane * (row_tiles + column_tiles) * steps;
     const Bounds *queries = own + row_tile * steps, *keys = own + (row_tiles + column_tile) * steps;
-    SharedStack stack;
+    // This lane's words of the bottom level and on are free, and outnumber the levels.
+    BitRow stack = bottom_row(shape, lane_index());
     return classify(plane, stack, [&](int i) {
       const Step& step = plane.steps[i];
       if (!step.scattered) return verdict_of(step, queries[i], keys[i]);

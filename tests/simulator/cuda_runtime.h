@@ -26,9 +26,12 @@ using cudaStream_t = struct CUstream_st*;
 
 enum cudaError_t {
   cudaSuccess = 0,
+  cudaErrorMemoryAllocation = 2,
   cudaErrorInvalidConfiguration = 9,
   cudaErrorInsufficientDriver = 35,
+  cudaErrorInvalidDeviceFunction = 98,
   cudaErrorNoKernelImageForDevice = 209,
+  cudaErrorUnsupportedPtxVersion = 222,
   cudaErrorLaunchFailure = 719,
 };
 
@@ -78,6 +81,8 @@ struct alignas(16) uint4 {
 };
 
 inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
+inline size_t __cvta_generic_to_global(const void* place) { return size_t(place); }
+inline void* __cvta_global_to_generic(size_t place) { return reinterpret_cast<void*>(place); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(int(bits)); }
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
@@ -85,6 +90,9 @@ inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
 }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return (uint64_t(high) << 32 | low) >> shift % 32;
+}
+inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned shift) {
+  return (uint64_t(high) << 32 | low) >> (shift < 32 ? shift : 32);
 }
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
 inline void __syncwarp() { simulator::meet(simulator::Meeting::kWarp, ~0u, 0); }
@@ -102,6 +110,7 @@ T __shfl_sync(unsigned mask, T value, int lane) {
 }
 
 const char* cudaGetErrorString(cudaError_t status);
+cudaError_t cudaGetLastError();
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);

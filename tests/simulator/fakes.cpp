@@ -35,7 +35,13 @@ void set_failure(const std::string& message) { failure = message; }
 const char* cudaGetErrorString(cudaError_t status) {
   if (status == cudaErrorInsufficientDriver) return "driver version is insufficient";
   if (status == cudaErrorNoKernelImageForDevice) return "no kernel image is available";
+  if (status == cudaErrorMemoryAllocation) return "out of memory";
   return failure.c_str();
+}
+
+cudaError_t cudaGetLastError() {
+  record_event("error cleared");
+  return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {

@@ -193,7 +193,8 @@ Operation store(Space space) {
         }
         if (space != Space::kGlobal || instruction.width * sizeof(type) != 16) return;
         ++controls.vector_stores;
-        controls.scattered_stores += neighbour_end && neighbour_end != target;
+        // Eight lanes fill a cache line.
+        controls.scattered_stores += lane % 8 != 0 && neighbour_end != target;
         neighbour_end = target + instruction.width;
       });
     });

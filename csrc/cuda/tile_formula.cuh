@@ -1,0 +1,189 @@
+// A warp evaluates a formula on a tile of 32 rows, one to a lane.
+//
+// It takes one step at a time over the whole tile, so a query's interval is worked out once. Most
+// steps turn out full or empty there, and touch no bits.
+#pragma once
+
+#include "cuda/bit_stack.cuh"
+#include "cuda/key_words.cuh"
+
+namespace pymask::cuda {
+
+// The bits of a word from `first` up, for any `first`.
+__device__ __forceinline__ uint32_t bits_from(int first) {
+  return __funnelshift_lc(0, kAllLanes, greater(first, 0));
+}
+
+class TileFormula {
+ public:
+  // The tile has `columns` columns from `first_column` on, and this lane takes `row`.
+  __device__ __forceinline__ TileFormula(const Geometry& geometry, const Plane& plane, int row,
+                                         int first_column, int columns)
+      : geometry_(geometry),
+        plane_(plane),
+        row_(row),
+        first_column_(first_column),
+        columns_(columns) {}
+
+  // The tile's exact state. If it is mixed, the stack's bottom level holds its bits, and any bits
+  // past the last column repeat that column's.
+  __device__ __forceinline__ TileState evaluate(StackShape shape) const {
+    const int level = shape.level_words();
+    BitRow top{bottom_row(shape, lane_index()).start - level};
+    TileState state = kFull;
+    uint64_t states_below = 0;  // two bits for each level
+    const int steps = plane_.step_count();
+#pragma unroll 1
+    for (int i = 0; i < steps; ++i) {
+      const Step& step = plane_.steps[i];
+      const bool merges = step.relation == Relation::kMerge;
+      const TileState popped = state;
+      if (merges) {
+        state = TileState(states_below & kMixed), states_below >>= 2, top.start -= level;
+      } else if (step.join == Join::kPush) {  // as `and` with a full level
+        states_below = states_below << 2 | state, state = kFull, top.start += level;
+      }
+      if (state == Joiner::final_state(step.join)) continue;
+      const Joiner joiner(top, state, step.join, step.negate && !merges);
+      const BitRow above{top.start + level};
+      state = merges ? join_level(joiner, popped, above) : join_test(joiner, step, above);
+    }
+    return state;
+  }
+
+ private:
+  struct Cells {
+    int begin, end;
+  };
+
+  __device__ __forceinline__ int words() const { return (columns_ + kLanes - 1) >> 5; }
+
+  __device__ __forceinline__ Token key_token(int column) const {
+    return geometry_.columns.token(plane_.sample, first_column_ + column);
+  }
+
+  __device__ __forceinline__ TileState join_level(Joiner joiner, TileState state,
+                                                  BitRow row) const {
+    if (state != kMixed) return joiner.state_given(state == kFull);
+#pragma unroll 1
+    for (int word = 0; word < words(); ++word) joiner.join(word, row[word]);
+    return joiner.state();
+  }
+
+  __device__ __forceinline__ TileState join_test(Joiner joiner, const Step& step,
+                                                 BitRow spare) const {
+    const Token token = geometry_.rows.token(plane_.sample, row_);
+    const Reads reads = step.key.reads;
+    const bool by_index = reads == Reads::kIndex || reads == Reads::kAtIndex;
+    const bool from_tensor = reads == Reads::kAtPosition || reads == Reads::kAtIndex;
+    const bool places_count_up = by_index || !geometry_.columns.listed();
+    const bool keeps_value = keeps_key_value(step.relation);
+    const bool keys_count_up = places_count_up && !from_tensor && keeps_value;
+
+    if (step.scattered) {
+      const int entry = int(entry_of(plane_, step, token));
+      if (!keys_count_up || step.relation == Relation::kTable) {
+        return join_words(joiner, step, KeySurvey(),
+                          [&](Interval key) { return scattered_keys(plane_, step, entry, key); });
+      }
+      paint_ranges(step, entry, first_place(by_index), spare);
+      return join_level(joiner, kMixed, spare);
+    }
+    const Interval query = query_side(plane_, step, token);
+    if (keys_count_up) return join_cells(joiner, cells_within(query, first_place(by_index)));
+    KeySurvey survey;
+    if (places_count_up && from_tensor) {
+      const KeyEntries entries{plane_.views[step.key.view], first_place(by_index), columns_};
+      if (entries.all_present()) {
+        if (step.relation == Relation::kKeyFlag) return join_flags(joiner, entries);
+        const Interval accepted = keeps_value ? warp_hull(query) : everything();
+        if (accepted.empty()) return joiner.state_given(false);
+        survey = survey_keys(plane_, entries, accepted);
+      }
+    }
+    return join_words(joiner, step, survey, [&](Interval key) { return keys_meeting(query, key); });
+  }
+
+  __device__ __forceinline__ int64_t first_place(bool by_index) const {
+    const Token token = key_token(0);
+    return by_index ? token.index : token.position;
+  }
+
+  // For keys that count up from `first`. Cells that reach the last column go on past it.
+  __device__ __forceinline__ Cells cells_within(Interval query, int64_t first) const {
+    const Span span = overlap(query, first, columns_);
+    const int begin = int(span.begin), end = int(span.end);
+    if (begin == end) return {0, 0};
+    return {begin, end == columns_ ? words() * kLanes : end};
+  }
+
+  static __device__ __forceinline__ uint32_t word_of(Cells cells, int word) {
+    return bits_from(cells.begin - word * kLanes) ^ bits_from(cells.end - word * kLanes);
+  }
+
+  __device__ __forceinline__ TileState join_cells(Joiner joiner, Cells cells) const {
+    if (!any_lane(cells.end != 0)) return joiner.state_given(false);
+    if (!any_lane(cells.begin > 0 || cells.end < columns_)) return joiner.state_given(true);
+#pragma unroll 4
+    for (int word = 0; word < words(); ++word) joiner.join(word, word_of(cells, word));
+    return joiner.state();
+  }
+
+  __device__ __forceinline__ void paint_ranges(const Step& step, int entry, int64_t first,
+                                               BitRow row) const {
+#pragma unroll 1
+    for (int word = 0; word < words(); ++word) row[word] = 0;
+    const int items = plane_.views[step.data].items;
+#pragma unroll 1
+    for (int item = 0; item < items; ++item) {
+      const Cells cells = cells_within(listed_range(plane_, step, entry, item), first);
+#pragma unroll 1
+      for (int word = cells.begin / kLanes; word * kLanes < cells.end; ++word) {
+        row[word] |= word_of(cells, word);
+      }
+    }
+  }
+
+  __device__ __forceinline__ TileState join_flags(Joiner joiner, KeyEntries flags) const {
+    with_width(flags.table.width, [&](auto type) {
+      using Bits = decltype(type);
+      const Bits magnitude = Bits(flags.table.magnitude_bits());
+      flags.for_each<Bits>(plane_, [&](int word, Bits flag) {
+        joiner.join(word, lanes_where((flag & magnitude) != 0));
+      });
+    });
+    return joiner.state();
+  }
+
+  // For any keys. Equal words in a row are tested once, and only if that can change a cell.
+  template <class Test>
+  __device__ __forceinline__ TileState join_words(Joiner joiner, const Step& step, KeySurvey survey,
+                                                  Test test) const {
+#pragma unroll 1
+    for (int word = 0; word < words();) {
+      const uint32_t later_changes = __funnelshift_rc(survey.changed, 0, word);
+      const int end = later_changes ? lesser(word + __ffs(later_changes), words()) : words();
+      uint32_t bits = 0;
+      if (word == 0 || ((survey.wanted >> (word - 1) & 1) &&
+                        (end > word + 1 || any_lane(joiner.open(word) != 0)))) {
+        const int column = lesser(word * kLanes + lane_index(), columns_ - 1);
+        bits = test(key_side(plane_, step, key_token(column)));
+      }
+      if (word == 0) {
+        const bool repeats = end == words();
+        if ((repeats || survey.wanted == 0) && !any_lane(bits != 0))
+          return joiner.state_given(false);
+        if (repeats && !any_lane(bits != kAllLanes)) return joiner.state_given(true);
+      }
+#pragma unroll 4
+      for (; word < end; ++word) joiner.join(word, bits);
+    }
+    return joiner.state();
+  }
+
+  const Geometry& geometry_;
+  const Plane& plane_;
+  const int row_, first_column_, columns_;
+};
+
+}  // namespace pymask::cuda
