@@ -5,10 +5,11 @@ REPORT ?= gpu-report
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH"
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
-SANITIZED_TESTS := tests/test_kernels.py tests/test_simulated_cuda.py tests/test_fuzz.py
+SANITIZED_TESTS := tests/test_kernels.py tests/test_kernel_edges.py tests/test_simulated_cuda.py \
+	tests/test_fuzz.py
 
-.PHONY: demo test sanitize fuzz plant-faults test-transformers sweep lint machine-code bench gallery \
-	wheel wheel-check gpu-check
+.PHONY: demo test sanitize fuzz plant-faults mutate test-transformers sweep lint machine-code bench \
+	gallery wheel wheel-check gpu-check
 
 demo: $(VENV)/.built
 	$(BIN)/python -m pymask
@@ -25,6 +26,9 @@ fuzz:
 
 plant-faults: $(VENV)/.built
 	$(RUN) python tools/plant_faults.py
+
+mutate: $(VENV)/.built
+	$(RUN) python tools/mutate_kernels.py $(ARGS)
 
 test-transformers: $(VENV)/.built
 	$(RUN) tools/test_transformers.sh
