@@ -20,15 +20,15 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 TREE = ROOT / "build/mutated"
-TESTS = ["tests/test_kernels.py", "tests/test_kernel_edges.py", "tests/test_simulated_cuda.py"]
+TESTS = ["tests/test_kernel_edges.py", "tests/test_simulated_cuda.py", "tests/test_kernels.py"]
 COSTS = "tests/test_cuda_costs.py"
-SECONDS_FOR_A_TEST = 30
+SECONDS_FOR_A_TEST = 20
 # The tests that can reach a file, where that is not all of them.
 REACHED_BY = {
     "tree_ranks.cu": "tree",
     "block_lists.cu": "block or lists",
     "tile_states.cu": "block",
-    "row_runs.cu": "runs or intervals",
+    "row_runs.cu": "runs or intervals or count",
 }
 
 _SWAPS = ["< <=", "> >=", "== !=", "+ -", "&& ||", "& |", "<< >>", "/ %"]

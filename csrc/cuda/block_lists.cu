@@ -4,7 +4,7 @@
 namespace pymask::cuda {
 namespace {
 
-// A block takes 32 lines of a plane, a warp to each, and reads them in pieces of 256 tiles.
+// A block takes up to 32 lines of a plane, a warp to each, and reads them in pieces of 256 tiles.
 constexpr int kLines = kLanes, kPieceTiles = 256;
 // The extra word puts a piece's lines on different banks.
 constexpr int kPiecePitch = kPieceTiles + 4;
@@ -24,10 +24,11 @@ class Lines {
     const int lane = lane_index(), warp = threadIdx.x / kLanes;
     const bool transposed = job_.line_stride < job_.tile_stride;
     const int line = transposed ? lane : warp, first_tile = transposed ? warp : lane;
+    const int tiles_at_once = transposed ? blockDim.x / kLanes : kLanes;
     for (int64_t first = 0; first < job_.length; first += kPieceTiles) {
       const int tiles = int(lesser<int64_t>(job_.length - first, kPieceTiles));
       __syncthreads();
-      for (int tile = first_tile; tile < tiles && line < count_; tile += kLanes) {
+      for (int tile = first_tile; tile < tiles && line < count_; tile += tiles_at_once) {
         piece[line * kPiecePitch + tile] =
             start_[line * job_.line_stride + (first + tile) * job_.tile_stride];
       }
@@ -84,7 +85,8 @@ __global__ void __launch_bounds__(kLines* kLanes, 1)
 }  // namespace
 
 void block_lists(const ListJob& job, const Queue& queue) {
-  launch_blocks(lists_kernel, job.planes * ceil_div(job.lines, kLines), kLines * kLanes,
+  const int warps = int(lesser<int64_t>(job.lines, kLines));
+  launch_blocks(lists_kernel, job.planes * ceil_div(job.lines, kLines), warps * kLanes,
                 kLines * kPiecePitch, queue, job);
 }
 
