@@ -6,14 +6,15 @@ import sys
 import torch
 import transformers
 
-from . import attention, blocks, dense, models
+from . import attention, attention_edges, blocks, dense, models
 from .timing import Report
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(dense.prefill, dense.decode, dense.patterns, dense.memory, blocks.block_masks),
-        *(attention.sparse, attention.overhead, attention.scaling, models.mistral, models.pretrained),
+        *(attention.sparse, attention.overhead, attention.scaling, *attention_edges.SUITES),
+        *(models.mistral, models.pretrained),
     )
 }
 

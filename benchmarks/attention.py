@@ -13,10 +13,12 @@ from .blocks import document_ids
 from .timing import Report, Work, duration, in_fresh_process, peak_bytes, seconds
 
 
-def inputs(device: torch.device, q_len: int, kv_len: int, batch: int = 1, grad: bool = False) -> list[Tensor]:
+def inputs(
+    device: torch.device, q_len: int, kv_len: int, batch: int = 1, grad: bool = False, heads: int = 8
+) -> list[Tensor]:
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     return [
-        torch.randn(batch, 8, n, 64, device=device, dtype=dtype, requires_grad=grad)
+        torch.randn(batch, heads, n, 64, device=device, dtype=dtype, requires_grad=grad)
         for n in (q_len, kv_len, kv_len)
     ]
 

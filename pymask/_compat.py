@@ -4,6 +4,7 @@ A later torch may rename any of these. So each is looked up by name and has a su
 be slower but is never wrong, and importing this module cannot fail.
 """
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable
@@ -110,6 +111,44 @@ def teach_dynamo_to_invert() -> None:
 
     builtin.call_invert = call_invert
     getattr(builtin, "call_function_handler_cache", {}).clear()
+
+
+# SDPA's own kernel for the CPU, which also gives the log-sum-exp. Without it, matmuls serve.
+cpu_flash: Any = _find("_scaled_dot_product_flash_attention_for_cpu")
+cpu_flash_backward: Any = _find("ops.aten._scaled_dot_product_flash_attention_for_cpu_backward")
+
+
+def has_cpu_flash() -> bool:
+    """`sdpa_kernel` switches it by the flag that is named after CUDA."""
+    return (
+        cpu_flash is not None and cpu_flash_backward is not None and torch.backends.cuda.flash_sdp_enabled()
+    )
+
+
+def has_forward_ad() -> bool:
+    """Without the level, a dual tensor gets torch's own error."""
+    return getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
+
+
+@constant_when_compiled
+def has_triton() -> bool:
+    """A wrong True is found out when the compiler fails."""
+    return bool((_load("torch.utils._triton", "has_triton") or _perhaps)())
+
+
+def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
+    """Raises dynamo's limit for a while. Without that, the limit is just met sooner."""
+    config = _load("torch._dynamo", "config")
+    if getattr(config, "recompile_limit", limit) >= limit:
+        return contextlib.nullcontext()
+    patched: contextlib.AbstractContextManager[Any] = config.patch(recompile_limit=limit)
+    return patched
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    """What torch.compile raises when it, and not the compiled code, fails."""
+    names = "TorchDynamoException", "FailOnRecompileLimitHit"
+    return tuple(filter(None, (_load("torch._dynamo.exc", name) for name in names)))
 
 
 # With this as its __torch_function__, a tensor subclass is seen only by __torch_dispatch__.

@@ -1,6 +1,7 @@
 """All that `pymask.hf`, `pymask.legacy` and `pymask.flex` use beyond the public interface."""
 
 from ._attention.attender import Attender
+from ._attention.scoring import Scoring
 from ._backends.binding import Device, bind
 from ._backends.native import all_nonzero
 from ._backends.request import Request
@@ -29,6 +30,7 @@ __all__ = [
     "Operand",
     "Padding",
     "Request",
+    "Scoring",
     "all_nonzero",
     "bind",
     "has_values",

@@ -1,82 +1,21 @@
-from unittest import mock
+"""Results and gradients, against float64 attention on the dense mask."""
 
 import pytest
 import torch
-import torch.nn.functional as F
-from cases import random_case, seeds
-from hypothesis import given
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
+from attention_cases import (
+    assert_same_with_gradients,
+    random_problem,
+    recorded_calls,
+    reference,
+    scores_in,
+    tiny_tiles,
+)
+from cases import seeds
+from hypothesis import given, settings
 
 import pymask as pm
-from pymask._attention import attender as _attention
-from pymask._attention import plan as _plan
 
-
-def reference(query, key, value, dense, **options):
-    with sdpa_kernel(SDPBackend.MATH):
-        return F.scaled_dot_product_attention(query, key, value, dense, **options)
-
-
-def assert_same_with_gradients(actual, expected, tensors, **tolerances):
-    torch.testing.assert_close(actual, expected, **tolerances)
-    wanted, weights = [tensor for tensor in tensors if tensor.requires_grad], torch.randn_like(expected)
-    if wanted and expected.numel():
-        gradients = (
-            torch.autograd.grad(output, wanted, weights, materialize_grads=True)
-            for output in (actual, expected)
-        )
-        torch.testing.assert_close(*gradients, **tolerances)
-
-
-@pytest.fixture
-def calls():
-    """The (queries, keys, has a mask) of each call of SDPA."""
-    seen, sdpa = [], F.scaled_dot_product_attention
-
-    def record(query, key, value, attn_mask=None, *arguments, **options):
-        seen.append((query.shape[2], key.shape[2], attn_mask is not None))
-        return sdpa(query, key, value, attn_mask, *arguments, **options)
-
-    with mock.patch.object(F, "scaled_dot_product_attention", record):
-        yield seen
-
-
-@pytest.mark.parametrize("like_a_gpu", [False, True])
-@given(seeds)
-def test_outputs_and_gradients_on_any_formula(device, like_a_gpu, rng):
-    case = random_case(rng, device, longest=60)
-    geometry = dict(case.geometry)
-    q_len, kv_len, _ = (geometry.pop(name) for name in ("q_len", "kv_len", "device"))
-    groups, key_batch = rng.choice([1, 2]), rng.choice([case.batch] * 5 + [1])
-    heads = rng.choice([case.heads, case.heads // groups]) if case.heads > 1 else 2
-    shapes = [
-        (case.batch, heads * groups, q_len, 8),
-        (key_batch, heads, kv_len, 8),
-        (key_batch, heads, kv_len, rng.choice([8, 4])),
-    ]
-    tensors = [torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes]
-    if rng.random() < 0.5:
-        tensors = [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in tensors]
-    tensors = [tensor.requires_grad_(rng.random() < 0.7) for tensor in tensors]
-    options = {"enable_gqa": groups > 1, "scale": rng.choice([None, 0.7])}
-    # Costs this small cut a small mask into many tiles.
-    costs = _plan.Costs(
-        call=rng.choice([0, 1]), extra_rows=rng.choice([0, 2]), finest_rows=rng.choice([3, 8])
-    )
-    with (
-        mock.patch.multiple(_plan, _CPU_COSTS=costs, _GPU_COSTS=costs, _FINEST_KEYS=2, _NARROWEST_GAP=3),
-        mock.patch.object(_plan, "_READS_FOR_FREE", () if like_a_gpu else ("cpu",)),
-        mock.patch.object(_attention, "_FORGIVING_DEVICES", () if like_a_gpu else ("cpu",)),
-    ):
-        actual = pm.attention(*tensors, case.mask, **geometry, **options)
-    dense = case.dense(backend="python", batch_size=case.batch)
-    dense = dense.repeat_interleave(heads * groups // case.heads, dim=1)
-    assert_same_with_gradients(actual, reference(*tensors, dense, **options), tensors)
-    assert not actual.masked_select(~dense.any(-1, keepdim=True)).any()
-
-
-LENGTH = 2000
+LENGTH = 1200
 PLACES = torch.arange(LENGTH)
 SPARSE = {
     "window": pm.sliding_window(100) & pm.padding((PLACES >= 300).tolist()),
@@ -84,106 +23,149 @@ SPARSE = {
     "documents by sample": pm.causal()
     & pm.documents(position_ids=[(PLACES % 130).tolist(), (PLACES % 250).tolist()]),
 }
+fewer = settings(max_examples=settings().max_examples // 3)
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(seeds)
+def test_tiles_on_any_formula(device, rng):
+    problem = random_problem(rng, device)
+    with tiny_tiles(rng):
+        problem.check(problem.run(method=rng.choice(["auto", "tiles"])))
+
+
+@given(seeds)
+def test_one_dense_call_on_any_formula(device, rng):
+    problem = random_problem(rng, device)
+    problem.check(problem.run(method="dense"))
+
+
+@fewer
+@given(seeds)
+def test_tiles_on_the_fallback(device, monkeypatch, rng):
+    monkeypatch.setenv("PYMASK_BACKEND", "python")
+    problem = random_problem(rng, device)
+    with tiny_tiles(rng):
+        problem.check(problem.run(method="tiles"))
+
+
+@fewer
+@given(seeds)
+def test_tiles_without_torchs_private_kernel(monkeypatch, rng):
+    monkeypatch.setattr("pymask._compat.cpu_flash", None)
+    problem = random_problem(rng)
+    with tiny_tiles(rng):
+        problem.check(problem.run(method="tiles"))
+
+
+@given(seeds)
+def test_what_no_row_sees_does_no_harm(rng):
+    dtype, tolerance = rng.choice([(torch.float64, 1e-7), (torch.float32, 1e-3), (torch.bfloat16, 0.3)])
+    problem = random_problem(rng, dtype=dtype, shortest=1)
+    problem.options.pop("alibi_slopes" if dtype is torch.bfloat16 else "", None)
+    query, *clean = problem.tensors
+    unseen = ~problem.seen.any(1).any(1)[:, None, :, None]
+    unseen = unseen.all(0, keepdim=True) if len(clean[0]) == 1 else unseen
+    poisons = rng.choice([(torch.nan, 0), (0, torch.nan), (torch.inf, 0), (0, -torch.inf), (torch.nan,) * 2])
+    # Adding keeps the gradients of the unseen slots, which must be 0.
+    key, value = (
+        each + torch.where(unseen, poison, 0.0).to(dtype) for each, poison in zip(clean, poisons, strict=True)
+    )
+    with tiny_tiles(rng) if rng.random() < 0.7 else torch.enable_grad():
+        method = rng.choice(["auto", "auto", "tiles", "dense"])
+        actual = pm.attention(
+            query, key, value, problem.mask, **problem.geometry, **problem.options, method=method
+        )
+        problem.check(actual, tolerance)
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 5.0}, {"method": "dense"}], ids=str)
+def test_a_row_without_keys_gives_zeros_whatever_the_values_hold(device, options):
+    query = torch.randn(2, 2, 300, 16, device=device)
+    mask = pm.causal() & pm.padding((torch.arange(300) >= torch.tensor([[70], [5]])).to(device))
+    output = pm.attention(query, query, torch.full_like(query, torch.nan), mask, **options)
+    assert not output[0, :, :70].any()
+    assert not output[1, :, :5].any()
+    assert output[0, :, 70:].isnan().all()
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 6e-2), (torch.float16, 1e-2)]
-)
-@pytest.mark.parametrize("name", SPARSE)
-def test_a_long_sparse_mask_is_tiled(device, calls, name, dtype, tolerance):
-    tensors = [
-        torch.randn(2, 2, LENGTH, 32, dtype=dtype, device=device, requires_grad=True) for _ in range(3)
-    ]
-    with mock.patch.object(_plan, "_GPU_COSTS", _plan._CPU_COSTS):
-        actual = pm.attention(*tensors, SPARSE[name])
-    assert sum(queries for queries, _, _ in calls) in (LENGTH, 2 * LENGTH), (
-        "each row, of both samples or of each"
-    )
-    assert sum(queries * keys for queries, keys, _ in calls) < 0.3 * LENGTH**2
-    expected = reference(
-        *(tensor.float() for tensor in tensors), SPARSE[name].to_dense(LENGTH, device=device)
-    )
-    assert_same_with_gradients(actual, expected.to(dtype), tensors, atol=tolerance, rtol=tolerance)
-
-
-@pytest.mark.parametrize(
-    ("mask", "q_len", "expected"),
+    ("name", "dtype", "tolerance"),
     [
-        (pm.causal(), LENGTH, (LENGTH, LENGTH, False)),
-        (pm.sliding_window(LENGTH) & pm.padding(PLACES >= 0), LENGTH, (LENGTH, LENGTH, False)),
-        (pm.causal(), 1, (1, LENGTH, False)),
-        (pm.dilated(2), LENGTH, (LENGTH, LENGTH, True)),
-        (pm.padding(PLACES > 5), LENGTH, (LENGTH, LENGTH, True)),
+        ("window", torch.float32, 1e-4),
+        ("sinks", torch.bfloat16, 6e-2),
+        ("documents by sample", torch.float16, 1e-2),
     ],
 )
-def test_one_call_where_tiles_would_not_pay(calls, mask, q_len, expected):
-    key = torch.randn(1, 4, LENGTH, 16)
-    pm.attention(key[:, :, :q_len], key, key, mask)
-    assert calls == [expected]
+def test_a_long_sparse_mask_is_tiled(name, dtype, tolerance):
+    tensors = [torch.randn(2, 2, LENGTH, 32, dtype=dtype, requires_grad=True) for _ in range(3)]
+    with recorded_calls() as calls:
+        actual = pm.attention(*tensors, SPARSE[name])
+    assert 0 < scores_in(calls) < 0.3 * 2 * LENGTH**2
+    assert_same_with_gradients(actual, reference(*tensors, SPARSE[name].to_dense(LENGTH)), tensors, tolerance)
 
 
-def test_a_decode_step_reads_only_its_window_and_sinks(calls):
-    key = torch.randn(1, 1, 2**16, 64).expand(2, 8, -1, -1)
-    pm.attention(key[:, :, :1], key, key, pm.sliding_window(512, sinks=32))
-    assert calls == [(1, 544, False)]
+@pytest.mark.parametrize(
+    "shape", [(0, 2, 5793, 5793), (0, 2, 2**20, 2**20), (2, 0, 9, 9), (2, 2, 0, 9), (2, 2, 9, 0)]
+)
+def test_nothing_to_attend_to(device, shape):
+    batch, heads, q_len, kv_len = shape
+    tensors = [
+        torch.ones(batch, heads, n, 4, device=device, requires_grad=True) for n in (q_len, kv_len, kv_len)
+    ]
+    output, lse = pm.attention(*tensors, pm.sliding_window(3), return_lse=True)
+    assert (output.shape, lse.shape) == (tensors[0].shape, tensors[0].shape[:3])
+    assert not output.any()
+    assert (lse == -torch.inf).all()
+    assert not any(gradient.any() for gradient in torch.autograd.grad(output.sum(), tensors))
 
 
-def test_a_huge_mask_is_never_built_even_for_little_work(calls, monkeypatch):
-    monkeypatch.setattr(_plan, "_CPU_COSTS", _plan._GPU_COSTS)
-    key = torch.randn(1, 1, 2**15, 1)
-    pm.attention(key, key, key, pm.sliding_window(64))
-    assert sum(queries for queries, _, _ in calls) == 2**15
-    assert max(queries * keys for queries, keys, _ in calls) <= 2**30 // 32
-
-
-def test_a_gpu_plans_windows_and_padding_without_reading(monkeypatch):
-    monkeypatch.setattr(_plan, "_READS_FOR_FREE", ())
-    with mock.patch.object(_plan, "tile_states", wraps=_plan.tile_states) as survey:
-        for name in ("window", "documents by sample"):
-            pm.attention(*torch.randn(3, 2, 2, LENGTH, 32), SPARSE[name])
-    assert [len(call.args[0].operands()) for call in survey.call_args_list] == [0, 1]
-
-
-def test_dropout_drops_and_rescales_only_seen_keys():
-    query, value = torch.zeros(1, 4, LENGTH, 16), torch.ones(1, 4, LENGTH, 16, requires_grad=True)
-    output = pm.attention(query, query, value, pm.sliding_window(2), dropout_p=0.5)
+@pytest.mark.parametrize("method", ["tiles", "dense"])
+def test_dropout_drops_and_rescales_only_seen_keys(device, method):
+    query = torch.zeros(1, 4, LENGTH, 16, device=device)
+    value = torch.ones_like(query, requires_grad=True)
+    output, again = (
+        pm.attention(query, query, value, pm.sliding_window(2), dropout_p=0.5, method=method)
+        for _ in range(2)
+    )
     assert output[:, :, 1:].unique().tolist() == [0, 1, 2]
     assert output.mean().item() == pytest.approx(1, abs=0.05)
+    assert not torch.equal(output, again)
+    assert not torch.equal(output[:, :, 128:256], output[:, :, 256:384]), "each tile draws its own"
     # The backward pass drops the same cells.
     assert torch.autograd.grad(output.sum(), value)[0].sum() == output.sum()
+    assert not pm.attention(query, query, value, pm.sliding_window(2), dropout_p=1, method=method).any()
 
 
-def test_gradients_survive_transforms_and_a_second_backward():
-    tensors = [torch.randn(1, 4, LENGTH, 16, requires_grad=True) for _ in range(3)]
-
-    def loss(*tensors):
-        return pm.attention(*tensors, SPARSE["sinks"]).square().sum()
-
-    total = loss(*tensors)
-    first = torch.autograd.grad(total, tensors, retain_graph=True)
-    torch.testing.assert_close(torch.autograd.grad(total, tensors), first)
-    torch.testing.assert_close(
-        torch.autograd.grad(checkpoint(loss, *tensors, use_reentrant=False), tensors), first
-    )
-    torch.testing.assert_close(torch.func.grad(loss, (0, 1, 2))(*tensors), first)
+QKV = torch.zeros(3, 2, 4, 5, 8)
 
 
-def test_under_vmap_of_grad():
-    def loss(key):
-        return pm.attention(key, key, key, SPARSE["sinks"]).square().sum()
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"softcap": 0}, ValueError, "softcap must be positive"),
+        ({"softcap": torch.nan}, ValueError, "softcap must be positive"),
+        ({"softcap": "50"}, TypeError, "softcap"),
+        ({"alibi_slopes": [1.0] * 4}, TypeError, "alibi_slopes must be a floating tensor"),
+        ({"alibi_slopes": torch.ones(3, 4)}, ValueError, r"alibi_slopes must be \[4\] or \[2, 4\]"),
+        ({"sink_logits": torch.ones(2, 4)}, ValueError, r"sink_logits must be \[4\],"),
+        ({"sink_logits": torch.ones(4, device="meta")}, ValueError, "device"),
+        ({"return_lse": 1}, TypeError, "return_lse"),
+        ({"method": "flash"}, ValueError, "method must be one of"),
+        ({"method": None}, TypeError, "method must be one of"),
+        ({"method": "varlen"}, ValueError, 'method="varlen" cannot serve this call: it needs an NVIDIA GPU'),
+        ({"method": "flex", "dropout_p": 0.1}, ValueError, "it has no dropout"),
+        ({"method": "flex", "return_lse": True}, ValueError, "no log-sum-exp on the CPU"),
+    ],
+)
+def test_a_bad_keyword(options, error, message):
+    with pytest.raises(error, match=message):
+        pm.attention(*QKV, pm.causal(), **options)
 
-    keys = torch.randn(2, 1, 1, LENGTH, 16)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("PYMASK_BACKEND")
-        batched = torch.func.vmap(torch.func.grad(loss))(keys)
-    torch.testing.assert_close(batched[1], torch.func.grad(loss)(keys[1]), atol=1e-3, rtol=1e-3)
 
-
-def test_autocast_and_compile(fresh_dynamo):
-    tensors = torch.randn(3, 1, 4, LENGTH, 16)
-    expected = pm.attention(*tensors, SPARSE["sinks"])
-    with torch.autocast("cpu", torch.bfloat16):
-        low = pm.attention(*tensors, SPARSE["sinks"])
-    torch.testing.assert_close(low, expected.bfloat16(), atol=5e-2, rtol=5e-2)
-    compiled = torch.compile(pm.attention, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(*tensors, SPARSE["sinks"]), expected)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_nested_tensors_are_sent_to_documents(layout):
+    nested = torch.nested.nested_tensor([torch.ones(3, 2, 8), torch.ones(5, 2, 8)], layout=layout)
+    with pytest.raises(TypeError, match=r"pymask\.documents"):
+        pm.attention(*[nested.transpose(1, 2)] * 3, pm.causal())

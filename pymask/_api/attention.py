@@ -1,9 +1,13 @@
 """The public `attention`, and its checks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._attention.attender import Attender
+from .._attention.choice import METHODS
+from .._attention.scoring import Scoring
 from .._backends.binding import Offset, bind
 from .._core import checks
 from .._core.operands import TensorLike
@@ -23,18 +27,40 @@ def attention(
     scale: float | None = None,
     dropout_p: float = 0.0,
     enable_gqa: bool = False,
-) -> Tensor:
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sink_logits: Tensor | None = None,
+    return_lse: bool = False,
+    method: str = "auto",
+) -> Any:
     """SDPA under `mask`, on `[B, H, L, D]` tensors, without computing most hidden scores.
 
-    A query that sees no key gives zeros.
+    A score is `scale * query . key`, then `softcap * tanh(score / softcap)`, then minus
+    `alibi_slopes[h] * abs(q - k)`. `sink_logits[h]` joins each row's softmax denominator, and
+    `return_lse` gives `(output, log of that denominator)`. A query that sees no key gives zeros.
+    `method` is "auto", "dense", "tiles", "flex" or "varlen".
     """
     if not isinstance(mask, Mask):
         raise TypeError(f"mask must be a pymask.Mask, got {checks.describe(mask)}")
     _check_tensors(query, key, value, checks.flag("enable_gqa", enable_gqa))
-    if not 0 <= checks.real("dropout_p", dropout_p) <= 1:
+    dropout_p = checks.real("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
     if scale is not None:
         scale = checks.real("scale", scale)
+    if softcap is not None:
+        softcap = checks.real("softcap", softcap)
+        if not 0 < softcap < float("inf"):
+            raise ValueError(f"softcap must be positive and finite, got {softcap}. For no cap, use None")
+    if alibi_slopes is not None:
+        _check_per_head("alibi_slopes", alibi_slopes, query, may_be_batched=True)
+        alibi_slopes = alibi_slopes if alibi_slopes.dim() == 2 else alibi_slopes[None]
+    if sink_logits is not None:
+        _check_per_head("sink_logits", sink_logits, query, may_be_batched=False)
+    return_lse = checks.flag("return_lse", return_lse)
+    if not isinstance(method, str) or method not in METHODS:
+        kind = ValueError if isinstance(method, str) else TypeError
+        raise kind(f"method must be one of {METHODS}, got {checks.describe(method)}")
     request = bind(
         mask._formula,
         query.shape[2],
@@ -54,18 +80,39 @@ def attention(
             f"the mask must have 1 head, query's {query.shape[1]} or, with enable_gqa, "
             f"key's {key.shape[1]}, got {heads}"
         )
-    return Attender(request)(query, key, value, scale=scale, dropout_p=dropout_p, enable_gqa=bool(enable_gqa))
+    scoring = Scoring(scale, dropout_p, softcap, alibi_slopes, sink_logits, return_lse)
+    output, lse = Attender(request)(query, key, value, scoring, method)
+    return (output, lse) if return_lse else output
+
+
+def _check_per_head(name: str, tensor: Tensor, query: Tensor, may_be_batched: bool) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in checks.FLOATS or tensor.is_nested:
+        raise TypeError(f"{name} must be a floating tensor, got {checks.describe(tensor)}")
+    if tensor.device != query.device:
+        raise ValueError(f"{name} must be on the device of query, {query.device}, got {tensor.device}")
+    (batch, heads), shape = query.shape[:2], tensor.shape
+    is_batched = may_be_batched and len(shape) == 2 and (shape[0] == 1 or shape[0] == batch)
+    if not (len(shape) == 1 or is_batched) or shape[-1] != heads:
+        batched = f" or [{batch}, {heads}]" if may_be_batched else ""
+        raise ValueError(f"{name} must be [{heads}]{batched}, for query's heads, got shape {list(shape)}")
 
 
 def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor) or tensor.dtype not in checks.FLOATS:
             raise TypeError(f"{name} must be a floating tensor, got {checks.describe(tensor)}")
+        if tensor.is_nested:
+            raise TypeError(
+                f"{name} must be a dense tensor, got a nested one. Pack its sequences along L, "
+                "and keep them apart with pymask.documents"
+            )
         if tensor.dim() != 4:
             raise ValueError(f"{name} must be [B, H, L, D], got shape {list(tensor.shape)}")
         if tensor.device != query.device:
             raise ValueError(f"{name} must be on the device of query, {query.device}, got {tensor.device}")
-        if tensor.dtype != query.dtype and not torch.is_autocast_enabled(query.device.type):
+        if tensor.dtype != query.dtype and (
+            torch.float64 in (tensor.dtype, query.dtype) or not torch.is_autocast_enabled(query.device.type)
+        ):
             raise TypeError(f"{name} must have the dtype of query, {query.dtype}, got {tensor.dtype}")
     (batch, heads, _, size), shape = query.shape, key.shape
     heads_fit = shape[1] == heads or shape[1] == 1 or (enable_gqa and shape[1] > 0 and heads % shape[1] == 0)

@@ -1,156 +1,193 @@
-"""Attention that skips what the mask hides, as calls of torch's SDPA."""
+"""Attends under one request: gathers the facts, and runs the method that they choose."""
 
-import itertools
-from collections.abc import Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from .. import _compat
+from .._backends import native
 from .._backends.request import Request
-from .._core.geometry import Origin
-from .._outputs.dense import write
+from .._core.operands import Operand
+from .._core.tracing import PORTABLE, TRACED, is_capturing, surely
 from .._outputs.proofs import shortcut
-from .._outputs.sdpa import sdpa_tensor
-from .plan import Plan, Tile, plan
-from .slicing import Slicer
+from . import chained, dense, flex, op, tiles, varlen
+from .choice import Facts, Form, Setting, Unserved, choose, refusal
+from .dense import Result
+from .plan import WHOLE, Piece, Plan, Style, plan, visible
+from .scoring import Scoring
 
-# Here SDPA gives zeros for a row without keys, and takes grouped heads beside a mask. Elsewhere the
-# first depends on the backend that it picks, and the second can make it build every score.
-_FORGIVING_DEVICES = ("cpu",)
+_Found = TypeVar("_Found")
+_EAGER, _OPAQUE, _NO_TENSOR, _OTHER = Setting.EAGER, Setting.OPAQUE, Form.NO_TENSOR, Form.OTHER
+_TRACED_SETTINGS = (Setting.COMPILED, Setting.TRACED)
 
 
 class Attender:
-    """Attends under one request. With `reuse`, later calls share the first one's plan and masks."""
+    """Later calls share the first one's plan, BlockMask or boundaries. No dense mask is kept.
 
-    def __init__(self, request: Request, reuse: bool = False) -> None:
+    `is_private` says that nobody will change the request's tensors.
+    """
+
+    def __init__(self, request: Request, is_private: bool = False) -> None:
         self._request = request
-        self._is_causal = shortcut(request, allow_sync=False)
-        self._planned = False
-        self._plan: Plan | None = None
-        self._biases: dict[object, tuple[Tensor, Tensor | None]] | None = {} if reuse else None
+        self._is_private = is_private
+        self._known: dict[object, Any] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        if self._is_causal is not None:
-            return _sdpa(query, key, value, None, self._is_causal, **options)
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, method: str = "auto"
+    ) -> Result:
+        """The log-sum-exp is there if `scoring` wants it. Keys may have fewer heads than queries."""
+        device = query.device.type
+        if device == "meta" or not torch.is_autocast_enabled(device):
+            return self._attend(query, key, value, scoring, method, device)
+        if query.dtype is not torch.float64:
+            query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (query, key, value))
+        with torch.autocast(device, enabled=False):
+            return self._attend(query, key, value, scoring, method, device)
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, method: str, device: str
+    ) -> Result:
+        (batch, heads, rows, size), keys = query.shape, key.shape[2]
+        if surely(batch * heads * rows * keys == 0):
+            return dense.nothing(query, key, value, scoring)
+        setting = self._setting(query)
+        needs_grad = torch.is_grad_enabled() and any(
+            each is not None and each.requires_grad
+            for each in (query, key, value, scoring.slopes, scoring.sinks)
+        )
+        form, is_causal = _OTHER, None
+        # On the CPU, the plan of a decode step finds more than the proof, and as quickly.
+        if method == "dense" or (method == "auto" and (device != "cpu" or setting is not _EAGER or rows > 1)):
+            is_causal = self._once("proof", lambda: shortcut(self._request, allow_sync=False))
+        is_gpu = device == "cuda"
+        if is_causal is not None and scoring.suits_sdpa():
+            form = _NO_TENSOR
+        elif (is_gpu or method == "varlen") and self._request.geometry.has_values():
+            form = varlen.form_of(self._request)
+            if method == "auto":
+                keys = sum(map(len, self._visible().keys))
+        facts = Facts(
+            device,
+            query.dtype,
+            setting,
+            form,
+            (batch, heads, rows, keys),
+            (size, value.shape[3]),
+            scoring.softcap is not None or scoring.slopes is not None,
+            scoring.wants_lse or scoring.sinks is not None,
+            scoring.dropout_p > 0,
+            needs_grad,
+            (is_gpu or method == "varlen") and setting not in _TRACED_SETTINGS and has_varlen(query.device),
+            is_gpu and _compat.has_triton(),
+        )
+        if method != "auto":
+            reason = refusal(method, facts)
+            if not reason:
+                try:
+                    return self._run(method, facts, is_causal, query, key, value, scoring)
+                except Unserved as error:
+                    reason = str(error)
+            raise ValueError(f'method="{method}" cannot serve this call: {reason}. Use method="auto"')
+        *hopes, last = choose(facts)
+        for hope in hopes:
+            if hope not in self._known:
+                try:
+                    return self._run(hope, facts, is_causal, query, key, value, scoring)
+                except Unserved as error:
+                    self._known[hope] = error.args
+                    if hope == "flex":
+                        _warn_of_tiles(str(error))
+        if is_gpu and not hopes and last == "tiles" and not facts.has_triton:
+            _warn_of_tiles("it needs Triton")
+        return self._run(last, facts, is_causal, query, key, value, scoring)
+
+    def _setting(self, query: Tensor) -> Setting:
+        request = self._request
+        mode = request.geometry.mode
+        if mode is PORTABLE or _compat.has_forward_ad():
+            return _OPAQUE
+        if mode is TRACED:
+            if request.backend is not native or _compat.has_transform():
+                return _OPAQUE
+            return Setting.COMPILED if is_dynamo_compiling() else Setting.TRACED
+        # A request may outlive the call that bound it, so its mode is not asked about transforms.
+        if _compat.has_transform():
+            return _OPAQUE if _compat.is_rewriting([query]) else Setting.TRANSFORMED
+        return Setting.CAPTURED if not query.is_cpu and is_capturing(query.device) else _EAGER
+
+    def _run(
+        self,
+        method: str,
+        facts: Facts,
+        is_causal: bool | None,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scoring: Scoring,
+    ) -> Result:
+        request, (batch, heads, _, _) = self._request, facts.shape
+        if method == "tiles":
+            return self._tiled(facts, query, key, value, scoring)
+        if method == "flex":
+            blocks = self._once(("blocks", heads), lambda: flex.blocks_of(request, heads))
+            return flex.attend(request, blocks, query, key, value, scoring)
+        if method == "varlen":
+            sequences = self._once(("sequences", batch), lambda: varlen.sequences_of(request, batch))
+            return varlen.attend(sequences, query, key, value, scoring)
+        if is_causal is not None and facts.form is _NO_TENSOR:
+            return dense.unmasked(query, key, value, scoring, is_causal)
+        if not request.geometry.has_values():
+            return dense.whole(request, query, key, value, scoring)
+        return dense.on_keys(request, self._visible(), query, key, value, scoring)
+
+    def _tiled(self, facts: Facts, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Result:
+        setting = facts.setting
+        if setting is not _EAGER and setting in _TRACED_SETTINGS:
+            return op.traced(self._request, query, key, value, scoring)
+        if facts.needs_grad and not self._is_private:
+            # The backward pass builds the mask again, and by then its tensors may have been changed.
+            self._request = self._request.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
+            self._is_private = True
+        if setting is _EAGER and (facts.device == "cpu" or not scoring.suits_sdpa()):
+            planned = self._plan(query, tiles.style_for(query, value, scoring, facts.needs_grad))
+            return op.eager(self._request, planned, query, key, value, scoring, facts.needs_grad)
+        recomputes = facts.needs_grad and setting is _EAGER
+        return chained.attend(self._request, self._plan(query, WHOLE), query, key, value, scoring, recomputes)
+
+    def _plan(self, query: Tensor, style: Style) -> Plan:
         batch, heads, _, size = query.shape
-        if not self._planned:
-            self._planned, self._plan = True, plan(self._request, batch, heads * size)
-        if self._plan is None:
-            return self._masked(query, key, value, None, None, options)
-        if not self._plan.per_sample:
-            return self._tiled(query, key, value, None, self._plan.tiles[0], options)
-        samples = zip(
-            *(tensor.expand(batch, -1, -1, -1).split(1) for tensor in (query, key, value)), strict=True
-        )
-        outputs = (
-            self._tiled(queries, keys, values, sample, self._plan.tiles[sample], options)
-            for sample, (queries, keys, values) in enumerate(samples)
-        )
-        return _concatenate(outputs, 0, query)
+        return self._once((batch, heads, size, style), lambda: plan(self._request, batch, heads, size, style))
 
-    def _tiled(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sample: int | None,
-        tiles: list[Tile],
-        options: dict[str, Any],
-    ) -> Tensor:
-        keys, values = Slicer(key), Slicer(value)
+    def _visible(self) -> Piece:
+        return self._once("visible", lambda: visible(self._request))
 
-        def attend(tile: Tile, queries: Tensor) -> Tensor:
-            tensors = queries, keys.take(tile.keys), values.take(tile.keys)
-            if tile.masked:
-                return self._masked(*tensors, sample, tile, options)
-            return _sdpa(*tensors, None, False, **options)
-
-        return _concatenate(map(attend, tiles, query.split([len(tile.rows) for tile in tiles], 2)), 2, query)
-
-    def _masked(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sample: int | None,
-        tile: Tile | None,
-        options: dict[str, Any],
-    ) -> Tensor:
-        if self._biases is None:
-            bias, empty_rows = _bias(self._request, sample, tile, query)
-        else:
-            name = (sample, tile, query.dtype, query.shape[1])
-            if name not in self._biases:
-                self._biases[name] = _bias(self._request, sample, tile, query)
-            bias, empty_rows = self._biases[name]
-        output = _sdpa(query, key, value, bias, False, **options)
-        return output if empty_rows is None else output.masked_fill(empty_rows, 0)
+    def _once(self, name: object, find: Callable[[], _Found]) -> _Found:
+        if not self._request.geometry.has_values():
+            return find()
+        if name not in self._known:
+            self._known[name] = find()
+        found: _Found = self._known[name]
+        return found
 
 
-def _sdpa(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    is_causal: bool,
-    enable_gqa: bool,
-    **options: Any,
-) -> Tensor:
-    if enable_gqa and query.device.type not in _FORGIVING_DEVICES:
-        suits_flash = bias is None and query.element_size() == 2 and key.shape[3] == value.shape[3] <= 256
-        if not suits_flash or (is_causal and query.shape[2] != key.shape[2]):
-            groups, enable_gqa = query.shape[1] // key.shape[1], False
-            key, value = (
-                tensor[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2) for tensor in (key, value)
-            )
-    return F.scaled_dot_product_attention(
-        query, key, value, bias, is_causal=is_causal, enable_gqa=enable_gqa, **options
+def has_varlen(device: torch.device) -> bool:
+    return (
+        device.type == "cuda"
+        and torch.version.hip is None
+        and torch.cuda.get_device_capability(device)[0] >= 8
+        and torch.backends.cuda.is_flash_attention_available()
+        and varlen.kernel() is not None
     )
 
 
-def _bias(
-    request: Request, sample: int | None, tile: Tile | None, query: Tensor
-) -> tuple[Tensor, Tensor | None]:
-    """An additive mask, and the rows that were opened in it and must be zeroed afterwards."""
-    batch, heads = request.geometry.shape()[:2]
-    if tile is None:
-        bias = sdpa_tensor(request, query.dtype)
-    else:
-        pieces = [
-            write(
-                request,
-                (batch if sample is None else 1, heads, len(tile.rows), len(span)),
-                query.dtype,
-                float("-inf"),
-                origin=Origin(sample or 0, 0, tile.rows.start, span.start),
-            )
-            for span in tile.keys
-        ]
-        bias = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
-    if heads != 1 and heads != query.shape[1]:
-        bias = bias.repeat_interleave(query.shape[1] // heads, dim=1)
-    if request.geometry.device.type in _FORGIVING_DEVICES:
-        return bias, None
-    empty_rows = bias.amax(-1, keepdim=True) < 0
-    return bias.masked_fill_(empty_rows, 0), empty_rows
-
-
-def _concatenate(outputs: Iterator[Tensor], dim: int, query: Tensor) -> Tensor:
-    """Follows the query's memory layout, as SDPA does."""
-    first = next(outputs)
-    if first.shape[dim] == query.shape[dim]:
-        return first
-    outputs = itertools.chain([first], outputs)
-    rows_dim = 1 if query.stride(1) < query.stride(2) else 2
-    if first.requires_grad:
-        swapped = [output.transpose(2, rows_dim) for output in outputs]
-        return torch.cat(swapped, min(dim, rows_dim)).transpose(2, rows_dim)
-    # Nothing keeps the pieces, so each is copied while it is in cache and its memory used again.
-    whole = first.new_empty((*query.transpose(2, rows_dim).shape[:3], first.shape[3])).transpose(2, rows_dim)
-    done = 0
-    for output in outputs:
-        whole.narrow(dim, done, output.shape[dim]).copy_(output)
-        done += output.shape[dim]
-    return whole
+def _warn_of_tiles(reason: str) -> None:
+    warnings.warn(
+        f"pymask.attention is using tiles, which are slower on a GPU than flex_attention: {reason}. "
+        'Pass method="tiles" to choose them without this warning.',
+        RuntimeWarning,
+        stacklevel=2,
+    )

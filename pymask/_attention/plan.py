@@ -1,31 +1,62 @@
 """Plans attention as tiles of queries, each against only the keys that it can see."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from enum import Enum
+from typing import Final, NamedTuple, TypeAlias
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.request import Request
 from .._core.checks import ceil_div
-from .._core.expression import bounded, leaves
 from .._core.geometry import CPU
-from .._core.primitives import ignores_query
-from .._core.wire import EMPTY, FULL
-from .._outputs.tiles import tile_states
+from . import survey
+from .survey import CELLS, CORE_BEGIN, CORE_END, IS_TRIANGLE, SPANS
+
+Spans: TypeAlias = tuple[range, ...]
+
+
+class Sight(Enum):
+    OPEN = "every row sees every key"
+    TRIANGLE = "each row sees one key more than the row above, and the last sees them all"
+    MASKED = "only the mask can tell"
+
+
+OPEN: Final = Sight.OPEN
+TRIANGLE: Final = Sight.TRIANGLE
+MASKED: Final = Sight.MASKED
+
+
+class Piece(NamedTuple):
+    """One call of a kernel. Several spans are copied together, and a triangle is square."""
+
+    keys: Spans
+    sight: Sight
 
 
 class Tile(NamedTuple):
     rows: range
-    keys: tuple[range, ...]
-    masked: bool
+    pieces: list[Piece]
 
 
-class Plan(NamedTuple):
-    """The tiles of the whole batch, or of each sample."""
+class Part(NamedTuple):
+    """The tiles of one sample and one head of the mask. None stands for all of them."""
 
-    tiles: list[list[Tile]]
-    per_sample: bool
+    sample: int | None
+    head: int | None
+    tiles: list[Tile]
+
+
+Plan: TypeAlias = list[Part]
+
+
+class Style(Enum):
+    FUSED = "the kernel holds no scores, and pieces merge by their log-sum-exp"
+    SCORED = "each piece holds a number for each head and cell, so pieces are small"
+    WHOLE = "each tile is one piece, and heads stay together"
+
+
+FUSED: Final = Style.FUSED
+SCORED: Final = Style.SCORED
+WHOLE: Final = Style.WHOLE
 
 
 class Costs(NamedTuple):
@@ -33,122 +64,259 @@ class Costs(NamedTuple):
 
     call: float
     extra_rows: int
-    finest_rows: int
+    line_rows: int
+    most_rows: int
+    most_scored_rows: int
+    most_cells: int  # in one piece's bias or scores
+    long: int  # rows worth a causal call, and keys worth a call without a mask
+    narrowest_gap: int  # skipping fewer keys saves less than it costs
 
 
-# Estimates. The benchmarks bear out the CPU's. A GPU's are unmeasured, and err towards fewer tiles.
-_CPU_COSTS = Costs(call=1.5e6, extra_rows=48, finest_rows=64)
-_GPU_COSTS = Costs(call=2.5e9, extra_rows=256, finest_rows=512)
-_READS_FOR_FREE = ("cpu",)
-_CALLS_WORTH_A_PLAN = 80
-_FINEST_KEYS, _MOST_TILES_A_SIDE = 32, 4096
-_NARROWEST_GAP = 128  # skipping fewer keys saves less than gathering the rest costs
-_LARGEST_MASK = 2**25
+# The benchmarks bear out the CPU's. A GPU's are unmeasured, and give all tiles one height.
+CPU_COSTS = Costs(1.5e6, 48, 64, 4096, 128, 2**20, 1024, 128)
+GPU_COSTS = Costs(2.5e9, 256, 1024, 1024, 1024, 2**26, 4096, 128)
+_CALLS_WORTH_A_SURVEY = 4
+_ROWS_TO_READ_A_KEY, _ROWS_TO_COPY_A_KEY = 8, 16
 
 
-def plan(request: Request, batch: int, width: int) -> Plan | None:
-    """None where one call over everything is best. `width` is heads times head size."""
-    costs = _CPU_COSTS if request.geometry.device == CPU else _GPU_COSTS
-    if not request.geometry.has_values():
-        return None
-    samples, heads, q_len, kv_len = request.geometry.shape()
-    work = batch * width * kv_len * (q_len + 4)
-    mask_is_small = samples * heads * q_len * kv_len <= _LARGEST_MASK
-    if (mask_is_small and work < _CALLS_WORTH_A_PLAN * costs.call) or ignores_query(request.lowered()):
-        return None
-    surveyed = _survey(request)
-    if surveyed is None:
-        return None
-    rows = max(costs.finest_rows, ceil_div(q_len, _MOST_TILES_A_SIDE))
-    keys = _FINEST_KEYS * ceil_div(kv_len, _FINEST_KEYS * _MOST_TILES_A_SIDE)
-    states = tile_states(surveyed, rows, keys).cpu()
-    used = (states != EMPTY).any(1)
-    used_tiles = int(used.count_nonzero())
-    if mask_is_small and used_tiles > 0.9 * used.numel():
-        return None
-    full = (states == FULL).all(1) & (surveyed is request)
+class _Band(NamedTuple):
+    """Some rows and the keys that they see, before those are cut into pieces."""
 
-    def tiler(samples: int, mask_samples: int) -> _Tiler:
-        return _Tiler(request, rows, keys, costs.call / (samples * width), costs.extra_rows, mask_samples)
-
-    together, apart = tiler(batch, samples * heads), tiler(1, heads)
-    tiles = together.tiles(used.any(0), full.all(0))
-    if len(states) > 1:
-        joint_cost = batch * sum(map(together.cost, tiles))
-        if used_tiles * min(rows, q_len) * keys < 0.8 * joint_cost:
-            each = [apart.tiles(*of_sample) for of_sample in zip(used, full, strict=True)]
-            if sum(apart.cost(tile) for of_sample in each for tile in of_sample) < 0.9 * joint_cost:
-                return Plan(each, per_sample=True)
-    return Plan([tiles], per_sample=False)
+    rows: range
+    keys: Spans
+    core: range
+    sight: Sight
 
 
-def _survey(request: Request) -> Request | None:
-    """The mask to plan from. For a GPU that is a looser one of sizes alone, where that will do."""
+def plan(request: Request, batch: int, heads: int, size: int, style: Style) -> Plan:
+    """For a query of `[batch, heads, Q, size]`, with nothing empty."""
     geometry = request.geometry
-    if geometry.device.type in _READS_FOR_FREE:
-        return request
-    only_padding_is_data = all(
-        test.ignores_query for test in leaves(request.lowered()) if test.reads_tensors()
-    )
-    structural = geometry.has_int_offsets() and only_padding_is_data
-    if not structural and geometry.rows.length > 1 and geometry.may_read_values(allow_sync=True):
-        return request
-    if not geometry.has_int_offsets():
-        return None
-    loose = bounded(request.formula, lambda pattern: bool(pattern.operands), outer=True)
-    return Request(loose, replace(geometry, batch=1, device=CPU), request.backend)
+    costs = CPU_COSTS if geometry.device == CPU else GPU_COSTS
+    samples, mask_heads, q_len, kv_len = geometry.shape()
+    work = batch * heads * size * kv_len * (q_len + _ROWS_TO_READ_A_KEY)
+    if work < _CALLS_WORTH_A_SURVEY * costs.call and batch * heads * q_len * kv_len <= costs.most_cells:
+        return [Part(None, None, [Tile(range(q_len), [Piece((range(kv_len),), MASKED)])])]
+    table = _survey(request, costs)
+
+    def tiler(by_sample: bool, by_head: bool) -> _Tiler:
+        own_batch, own_heads = 1 if by_sample else batch, heads // mask_heads if by_head else heads
+        planes = (1 if by_sample else samples) * (1 if by_head else mask_heads)
+        width = own_batch * own_heads
+        return _Tiler(q_len, costs, style, costs.call / (width * size), width if style is SCORED else planes)
+
+    together = tiler(False, False)
+    bands = together.bands(_lines(table, False, False)[0])
+    best: list[tuple[int | None, int | None, list[_Band]]] = [(None, None, bands)]
+    chosen, planes = together, table.shape[0] * table.shape[1]
+    if planes > 1:
+        least = 0.9 * sum(map(together.cost, bands))
+        rows = min(q_len, costs.line_rows)
+        keys = int((table[..., SPANS + 1 :: 2] - table[..., SPANS::2]).clamp(min=0).sum())
+        floor = keys * together.row_cost(rows) / planes if q_len == rows else keys * rows / planes
+        for by_sample, by_head in ((True, False), (False, True), (True, True)):
+            counts = table.shape[0] if by_sample else 1, table.shape[1] if by_head else 1
+            is_new = (counts[0] > 1 or not by_sample) and (
+                not by_head or (counts[1] > 1 and style is not WHOLE)
+            )
+            parts = counts[0] * counts[1]
+            if not is_new or floor + parts * together.call >= least:
+                continue
+            apart = tiler(by_sample, by_head)
+            each = [apart.bands(lines) for lines in _lines(table, by_sample, by_head)]
+            cost = sum(apart.cost(band) for own in each for band in own) / parts
+            if cost < least:
+                chosen, least = apart, 0.9 * cost
+                best = [
+                    (index // counts[1] if by_sample else None, index % counts[1] if by_head else None, own)
+                    for index, own in enumerate(each)
+                ]
+    return [Part(sample, head, [chosen.tile(band) for band in own]) for sample, head, own in best]
 
 
-class _Tiler(NamedTuple):
-    request: Request
-    rows: int
-    keys: int
-    call_cost: float
-    extra_rows: int
-    mask_samples: int
-
-    def cost(self, tile: Tile) -> float:
-        return self.call_cost + (len(tile.rows) + self.extra_rows) * sum(map(len, tile.keys))
-
-    def tiles(self, used: Tensor, full: Tensor) -> list[Tile]:
-        """Grows each tile downwards for as long as one call is cheaper than two."""
-        tiles: list[Tile] = []
-        for tile in self._finest(used, full):
-            if tiles:
-                above = tiles[-1]
-                keys = _joined(above.keys + tile.keys)
-                masked = above.masked or tile.masked or above.keys != tile.keys
-                both = Tile(range(above.rows.start, tile.rows.stop), keys, masked)
-                fits = not masked or self.mask_samples * len(both.rows) * sum(map(len, keys)) <= _LARGEST_MASK
-                if fits and self.cost(both) <= self.cost(above) + self.cost(tile):
-                    tiles[-1] = both
-                    continue
-            tiles.append(tile)
-        # Rows that see nothing get one hidden key, which keeps them in the autograd graph.
-        return [tile if tile.keys else Tile(tile.rows, (range(1),), True) for tile in tiles]
-
-    def _finest(self, used: Tensor, full: Tensor) -> list[Tile]:
-        q_len, kv_len = self.request.geometry.shape()[2:]
-        spans: list[list[range]] = [[] for _ in range(len(used))]
-        edges = F.pad(used, (1, 1)).diff().nonzero().tolist()
-        for (line, begin), (_, end) in zip(edges[::2], edges[1::2], strict=True):
-            spans[line].append(range(begin * self.keys, min(end * self.keys, kv_len)))
-        tiles = []
-        for line, full_tiles in enumerate(full.sum(1).tolist()):
-            keys = _joined(tuple(spans[line]))
-            masked = full_tiles != sum(ceil_div(len(span), self.keys) for span in keys)
-            tiles.append(Tile(range(line * self.rows, min((line + 1) * self.rows, q_len)), keys, masked))
-        return tiles
+def visible(request: Request) -> Piece:
+    """The keys that any row may see, as far as sizes tell. It reads no tensor."""
+    q_len, kv_len = request.geometry.shape()[2:]
+    loose = survey.by_sizes(request) if kv_len > q_len > 0 else None
+    if loose is not None:
+        table = survey.survey(loose, q_len, GPU_COSTS.narrowest_gap)
+        band = _band(range(q_len), *_lines(table, False, False)[0][0], GPU_COSTS.narrowest_gap)
+        if band.keys:
+            is_square = band.sight is not TRIANGLE or len(band.keys[0]) == q_len
+            return Piece(band.keys, band.sight if is_square and survey.is_sizes_alone(request) else MASKED)
+    return Piece((range(kv_len),), MASKED)
 
 
-def _joined(spans: tuple[range, ...]) -> tuple[range, ...]:
+def _survey(request: Request, costs: Costs) -> Tensor:
+    """Off the CPU it goes by sizes alone where that will do, or where a sync is not allowed or worth it."""
+    geometry, shape = request.geometry, (costs.line_rows, costs.narrowest_gap)
+    if geometry.device == CPU:
+        return survey.survey(request, *shape)
+    loose = survey.by_sizes(request)
+    is_structural = loose is not None and survey.is_sizes_and_padding(request)
+    if not is_structural and geometry.rows.length > 1 and geometry.may_read_values(allow_sync=True):
+        return survey.survey(request, *shape)
+    if loose is None:
+        return survey.unknown(request, costs.line_rows)
+    table = survey.survey(loose, *shape)
+    if not survey.is_sizes_alone(request):
+        table[..., : survey.SPAN_COUNT] = 0
+    return table
+
+
+_Line: TypeAlias = tuple[list[int], list[int]]
+
+
+def _lines(table: Tensor, by_sample: bool, by_head: bool) -> list[list[_Line]]:
+    """For each part and line, the least and the greatest of each field over the planes of that part."""
+    samples, heads = table.shape[:2]
+    dims = [
+        dim for dim, joins in enumerate((samples > 1 and not by_sample, heads > 1 and not by_head)) if joins
+    ]
+    lows = (table.amin(dims, keepdim=True) if dims else table).tolist()
+    highs = table.amax(dims, keepdim=True).tolist() if dims else lows
+    return [
+        list(zip(low, high, strict=True))
+        for of_sample in zip(lows, highs, strict=True)
+        for low, high in zip(*of_sample, strict=True)
+    ]
+
+
+def _band(rows: range, low: list[int], high: list[int], narrowest_gap: int) -> _Band:
+    spans = [range(low[at], high[at + 1]) for at in range(SPANS, len(low), 2) if low[at] < high[at + 1]]
+    keys = _joined(spans, narrowest_gap)
+    if keys and low[CELLS] == len(rows) * sum(map(len, keys)):
+        return _Band(rows, keys, max(keys, key=len), OPEN)
+    is_triangle = low[IS_TRIANGLE] and low[SPANS:] == high[SPANS:]
+    return _Band(rows, keys, range(high[CORE_BEGIN], low[CORE_END]), TRIANGLE if is_triangle else MASKED)
+
+
+def _joined(spans: list[range], narrowest_gap: int) -> Spans:
+    if len(spans) < 2:
+        return tuple(spans)
     joined: list[range] = []
     for span in sorted(spans, key=lambda span: span.start):
-        if joined and span.start - joined[-1].stop < _NARROWEST_GAP:
+        if joined and span.start - joined[-1].stop < narrowest_gap:
             joined[-1] = range(joined[-1].start, max(joined[-1].stop, span.stop))
         else:
             joined.append(span)
-    # Several spans are copied together, and autograd keeps the copy.
-    if len(joined) > 1 and sum(map(len, joined)) > 0.7 * (joined[-1].stop - joined[0].start):
-        return (range(joined[0].start, joined[-1].stop),)
     return tuple(joined)
+
+
+class _Tiler(NamedTuple):
+    """Its costs are counted in cells."""
+
+    q_len: int
+    costs: Costs
+    style: Style
+    call: float
+    planes: int  # how many numbers a piece holds for each cell
+
+    def row_cost(self, rows: int) -> int:
+        return rows + min(self.costs.extra_rows, _ROWS_TO_READ_A_KEY * rows)
+
+    def cost(self, band: _Band) -> float:
+        rows, keys = len(band.rows), sum(map(len, band.keys))
+        return self.call + self.row_cost(rows) * (keys - rows // 2 if band.sight is TRIANGLE else keys)
+
+    def bands(self, lines: list[_Line]) -> list[_Band]:
+        """Grows each band downwards for as long as one call is cheaper than two."""
+        height, gap = self.costs.line_rows, self.costs.narrowest_gap
+        finest = [
+            _band(range(index * height, min((index + 1) * height, self.q_len)), low, high, gap)
+            for index, (low, high) in enumerate(lines)
+        ]
+        bands: list[_Band] = []
+        for band in self._with_long_triangles(finest):
+            both = self._merged(bands[-1], band) if bands else None
+            if both is None:
+                bands.append(band)
+            else:
+                bands[-1] = both
+        return bands
+
+    def _with_long_triangles(self, lines: list[_Band]) -> list[_Band]:
+        """Joins the lines of each long triangle. A causal kernel wastes too much on a short one."""
+        runs: list[list[_Band]] = []
+        for line in lines:
+            above = runs[-1][-1] if runs else line
+            continues = (
+                above is not line
+                and above.sight is line.sight is TRIANGLE
+                and above.keys[0].start == line.keys[0].start
+                and above.keys[0].stop + len(line.rows) == line.keys[0].stop
+                and line.rows.stop - runs[-1][0].rows.start <= self.costs.most_rows
+            )
+            if continues:
+                runs[-1].append(line)
+            else:
+                runs.append([line])
+        bands = []
+        for run in runs:
+            first, last = run[0], run[-1]
+            rows = range(first.rows.start, last.rows.stop)
+            if first.sight is not TRIANGLE:
+                bands.append(first)
+            elif self.style is FUSED and len(rows) >= self.costs.long:
+                bands.append(_Band(rows, last.keys, first.core, TRIANGLE))
+            else:
+                bands += [line._replace(sight=MASKED) for line in run]
+        return bands
+
+    def _merged(self, above: _Band, band: _Band) -> _Band | None:
+        costs, rows = self.costs, range(above.rows.start, band.rows.stop)
+        most_rows = costs.most_scored_rows if self.style is SCORED else costs.most_rows
+        if len(rows) > most_rows or TRIANGLE in (above.sight, band.sight):
+            return None
+        keys = _joined([*above.keys, *band.keys], costs.narrowest_gap)
+        is_open = above.sight is band.sight is OPEN and above.keys == band.keys
+        core = range(max(above.core.start, band.core.start), min(above.core.stop, band.core.stop))
+        both = _Band(rows, keys, core, OPEN if is_open else MASKED)
+        # A bias must fit its budget: whole, or in pieces that are still worth a call.
+        keys_at_once = sum(map(len, keys))
+        if self.style is not WHOLE:
+            keys_at_once = min(keys_at_once, costs.long)
+        budget = costs.most_cells * (32 if self.style is WHOLE else 1)
+        fits = (is_open and self.style is not SCORED) or self.planes * len(rows) * keys_at_once <= budget
+        return both if fits and self.cost(both) <= self.cost(above) + self.cost(band) else None
+
+    def tile(self, band: _Band) -> Tile:
+        rows, keys, core, sight = band
+        if self.style is WHOLE:
+            # Rows that see nothing get one hidden key, which keeps them in the autograd graph.
+            return Tile(rows, [Piece(keys, sight) if keys else Piece((range(1),), MASKED)])
+        if sight is TRIANGLE:
+            before, square = keys[0][: -len(rows)], keys[0][-len(rows) :]
+            return Tile(rows, [*self._pieces(rows, [before], OPEN), Piece((square,), TRIANGLE)])
+        if sight is MASKED and len(core) >= 2 * self.costs.long:
+            rest = [
+                outside
+                for span in keys
+                for outside in (
+                    range(span.start, min(span.stop, core.start)),
+                    range(max(span.start, core.stop), span.stop),
+                )
+            ]
+            return Tile(rows, self._pieces(rows, [core], OPEN) + self._pieces(rows, rest, MASKED))
+        return Tile(rows, self._pieces(rows, list(keys), sight))
+
+    def _pieces(self, rows: range, spans: list[range], sight: Sight) -> list[Piece]:
+        """Cuts long spans to the budget, and gathers those that are cheaper to copy than to call."""
+        costs, height = self.costs, len(rows)
+        if sight is OPEN and self.style is FUSED:  # only its gradients take memory
+            most = costs.most_cells * 16 // height
+        else:
+            most = costs.most_cells // (self.planes * height)
+        most = max(most, 4 * costs.narrowest_gap)
+        worth_a_call = 2 * self.call / _ROWS_TO_COPY_A_KEY + 4 * height
+        pieces, gathered, count = [], list[range](), 0
+        for span in spans:
+            if len(span) >= min(worth_a_call, most):
+                step = ceil_div(len(span), ceil_div(len(span), most))
+                pieces += [Piece((span[at : at + step],), sight) for at in range(0, len(span), step)]
+            elif span:
+                if count + len(span) > most:
+                    pieces.append(Piece(tuple(gathered), sight))
+                    gathered, count = [], 0
+                gathered.append(span)
+                count += len(span)
+        return [*pieces, Piece(tuple(gathered), sight)] if gathered else pieces

@@ -19,15 +19,24 @@ class Slicer:
 
     def take(self, spans: tuple[range, ...]) -> Tensor:
         if self._link is None:
-            return _gather(self._source, spans)
+            return gather(self._source, spans)
         taken: Tensor
         self._link, taken = _Take.apply(self._link, self._source, spans)  # type: ignore[no-untyped-call]
         return taken
 
 
-def _gather(source: Tensor, spans: tuple[range, ...]) -> Tensor:
-    pieces = [source[:, :, span.start : span.stop] for span in spans]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=2)
+def gather(source: Tensor, spans: tuple[range, ...], dim: int = 2) -> Tensor:
+    if len(spans) == 1 and len(spans[0]) == source.shape[dim]:
+        return source
+    pieces = [source.narrow(dim, span.start, len(span)) for span in spans]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+
+
+def scatter_add(target: Tensor, spans: tuple[range, ...], gathered: Tensor) -> None:
+    done = 0
+    for span in spans:
+        target.narrow(2, span.start, len(span)).add_(gathered.narrow(2, done, len(span)))
+        done += len(span)
 
 
 def _new_link(like: Tensor) -> Tensor:
@@ -52,7 +61,7 @@ class _Start(torch.autograd.Function):
 class _Take(torch.autograd.Function):
     @staticmethod
     def forward(link: Tensor, source: Tensor, spans: tuple[range, ...]) -> tuple[Tensor, Tensor]:
-        return _new_link(link), _gather(source, spans)
+        return _new_link(link), gather(source, spans)[:]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, tuple[range, ...]], output: Any) -> None:
@@ -67,8 +76,13 @@ class _Take(torch.autograd.Function):
         if gradient is not None:
             if buffer is None:
                 buffer = gradient.new_zeros(ctx.shape, dtype=ctx.dtype)
-            for span, piece in zip(
-                ctx.spans, gradient.split([len(span) for span in ctx.spans], 2), strict=True
-            ):
-                buffer[:, :, span.start : span.stop].add_(piece)
+            scatter_add(buffer, ctx.spans, gradient)
         return buffer, None, None
+
+
+def new_like(query: Tensor, size: int, dtype: torch.dtype | None = None) -> Tensor:
+    """An empty `[B, H, L, size]` that follows the query's memory layout, as SDPA's output does."""
+    batch, heads, rows, _ = query.shape
+    if query.stride(1) < query.stride(2):
+        return query.new_empty((batch, rows, heads, size), dtype=dtype).transpose(1, 2)
+    return query.new_empty((batch, heads, rows, size), dtype=dtype)

@@ -1,16 +1,22 @@
 """The outputs from the kernels, which run the lowered program."""
 
+import sys
+
 import torch
 from torch import Tensor
 
-from .._core.geometry import START, Origin
-from .._core.operands import INTEGERS
+from .._core.expression import AllOf
+from .._core.geometry import START, Axis, Geometry, Origin
+from .._core.operands import INTEGERS, KV_INDICES, Q_INDICES, Operand, Role
+from .._core.pattern import Formula
 from .._core.program import Program
 from .._core.tracing import PLAIN
 from . import extension, ops
 from .request import Request, Shape
 
 Placed = tuple[list[Tensor], list[int], list[int], Tensor | None, Tensor | None]
+# Stands for the formula of a request that has only its program.
+RESTORED: Formula = AllOf(())
 
 
 def rank_tree(parents: Tensor) -> Tensor:
@@ -35,6 +41,21 @@ def placed(request: Request, origin: Origin) -> Placed:
         None if rows.places is None else rows.places.tensor,
         None if columns.places is None else columns.places.tensor,
     )
+
+
+def restored(arguments: Placed, shape: Shape, device: torch.device) -> Request:
+    """Undoes `placed` inside an op. The request has only its program, so only the kernels can read it."""
+    tensors, code, numbers, row_places, column_places = arguments
+
+    def axis(length: int, offset: int, placing: int, places: Tensor | None, role: Role) -> Axis:
+        return Axis(length, offset, placing, None if places is None else Operand(role, places))
+
+    rows = axis(shape[2], numbers[3], numbers[4], row_places, Q_INDICES)
+    columns = axis(shape[3], numbers[6], numbers[7], column_places, KV_INDICES)
+    program = Program.__new__(Program)
+    program.tensors, program.code = tensors, code
+    geometry = Geometry(shape[0], shape[1], rows, columns, device, PLAIN)
+    return Request(RESTORED, geometry, sys.modules[__name__], program=program)
 
 
 def dense(

@@ -74,6 +74,9 @@ tile_states = _register(
     f"{PLACED_PROGRAM}, SymInt q_len, SymInt kv_len, SymInt tile_rows, SymInt tile_columns",
 )
 row_runs = _register("row_runs", ["keys", "runs", "starts", "ends"], f"{PLACED_PROGRAM}, SymInt kv_len")
+key_spans = _register(
+    "key_spans", ["out"], f"{PLACED_PROGRAM}, SymInt q_len, SymInt kv_len, int line_rows, int narrowest_gap"
+)
 block_lists = _register(
     "block_lists", ["mixed_counts", "mixed_indices", "full_counts", "full_indices"], "Tensor states"
 )

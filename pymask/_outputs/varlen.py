@@ -82,14 +82,14 @@ def varlen_of(request: Request, batch: int) -> Varlen:
     starts[1:] = (token_labels[1:] != token_labels[:-1]).any(1)
     _refuse_recurring(token_labels[starts])
     boundaries = torch.cat([starts.nonzero()[:, 0], indices.new_full((1,), len(indices))])
-    window = _tightest(lefts), _tightest(rights)
+    window = tightest(lefts), tightest(rights)
     for reach in window:
         _refuse_window_across_hole(reach, indices, boundaries, seq_len)
     longest = int(boundaries.diff().max()) if len(indices) else 0
     return Varlen(indices, boundaries.int(), longest, window)
 
 
-def _tightest(bounds: list[int | None]) -> int:
+def tightest(bounds: list[int | None]) -> int:
     # Kernels take an int32, and a wider window hides nothing.
     return min((bound for bound in bounds if bound is not None and bound <= MAX_LENGTH), default=-1)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from .._internal import Scoring
 from ._deferred import DeferredMask
 from ._layers import route
 
@@ -37,10 +38,7 @@ def attention_forward(
         # Once built, the model may have written into it.
         untouched = source.built is None and not attention_mask.requires_grad
         if untouched and not eager and source.shape == (query.shape[0], 1, query.shape[2], key.shape[2]):
-            grouped = key.shape[1] != query.shape[1]
-            output = source.attender()(
-                query, key, value, scale=scaling, dropout_p=dropout, enable_gqa=grouped
-            )
+            output, _ = source.attender()(query, key, value, Scoring(scaling, dropout))
             return output.transpose(1, 2).contiguous(), None
         attention_mask = attention_mask.clone() if attention_mask.requires_grad else source.dense()
 

@@ -21,7 +21,7 @@ class Source:
         self.request = request.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
         self.shape = (batch, 1, request.geometry.rows.length, request.geometry.columns.length)
         self.dtype = dtype
-        self._attender = Attender(self.request, reuse=True)
+        self._attender = Attender(self.request, is_private=True)
         self.built: Tensor | None = None
 
     def attender(self) -> Attender:

@@ -27,8 +27,8 @@ from pymask.testing import assert_same_generation
 
 @pytest.fixture(autouse=True)
 def _enabled_with_tiny_tiles():
-    costs = _plan.Costs(call=0, extra_rows=0, finest_rows=3)
-    with pm.hf.enabled(), mock.patch.multiple(_plan, _CPU_COSTS=costs, _FINEST_KEYS=2, _NARROWEST_GAP=2):
+    costs = _plan.CPU_COSTS._replace(call=0, extra_rows=0, line_rows=3, long=6, narrowest_gap=2)
+    with pm.hf.enabled(), mock.patch.object(_plan, "CPU_COSTS", costs):
         yield
 
 
@@ -79,6 +79,25 @@ def test_training_plans_once_and_builds_no_dense_mask(reentrant):
     ):
         assert_like_eager("mistral", gradients, num_hidden_layers=4, use_cache=False)
     assert (plan.call_count, dense.call_count) == (1, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["dense", "tiles", "flex", "varlen"])
+def test_each_method_on_a_gpu(method):
+    """Packed documents under a window, with grouped heads, forwards and backwards."""
+    position_ids = (torch.arange(1500, device="cuda") % 400)[None]
+    inputs = {"input_ids": position_ids % 20, "position_ids": position_ids, "use_cache": False}
+
+    def run(attention, dtype):
+        model = tiny("mistral", attention, head_dim=32, sliding_window=200).to("cuda", dtype)
+        assert model.config.num_key_value_heads < model.config.num_attention_heads
+        logits = model(**inputs).logits.float()
+        return logits, torch.autograd.grad(logits.square().mean(), model.model.embed_tokens.weight)[0].float()
+
+    with mock.patch.object(_attention, "choose", return_value=[method]) as choose:
+        actual = run("pymask", torch.float16)
+    assert choose.called
+    torch.testing.assert_close(actual, run("eager", torch.float32), atol=2e-2, rtol=2e-2)
 
 
 def test_soft_capping_is_not_dropped():

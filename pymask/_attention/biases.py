@@ -1,0 +1,64 @@
+"""What the mask and ALiBi add to some of the scores. It is built when needed, and never kept."""
+
+import torch
+from torch import Tensor
+
+from .._backends.request import Request
+from .._core.geometry import Origin
+from .._outputs.dense import write
+from .plan import Part, Spans
+from .slicing import gather
+
+
+def mask_bias(
+    request: Request, part: Part, rows: range, keys: Spans, heads: int, dtype: torch.dtype
+) -> Tensor:
+    """0 and -inf, to broadcast against scores with `heads` heads."""
+    geometry, sample, head = request.geometry, part.sample, part.head
+    planes = geometry.batch if sample is None else 1, geometry.heads if head is None else 1
+    biases = [
+        write(
+            request,
+            (*planes, len(rows), len(span)),
+            dtype,
+            float("-inf"),
+            origin=Origin(sample or 0, head or 0, rows.start, span.start),
+        )
+        for span in keys
+    ]
+    return for_query_heads(biases[0] if len(biases) == 1 else torch.cat(biases, dim=3), heads)
+
+
+def for_query_heads(bias: Tensor, heads: int) -> Tensor:
+    own = bias.shape[1]
+    return bias if own == 1 or own == heads else bias.repeat_interleave(heads // own, dim=1)
+
+
+def distances(queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """`[1 or B, 1, Q, K]`, from positions. They are subtracted as integers, which is exact."""
+    return (queries[:, None, :, None] - keys[:, None, None, :]).abs().to(dtype)
+
+
+def distances_in(
+    positions: tuple[Tensor, Tensor], part: Part, rows: range, keys: Spans, dtype: torch.dtype
+) -> Tensor:
+    of_rows, of_keys = (of_sample(places, part.sample) for places in positions)
+    return distances(gather(of_rows, (rows,), 1), gather(of_keys, keys, 1), dtype)
+
+
+def of_sample(batched: Tensor, sample: int | None) -> Tensor:
+    return batched if sample is None or batched.shape[0] == 1 else batched.narrow(0, sample, 1)
+
+
+def with_alibi(bias: Tensor | None, slopes: Tensor, distance: Tensor) -> Tensor:
+    slopes = slopes.to(distance.dtype)[:, :, None, None]
+    return distance * -slopes if bias is None else torch.addcmul(bias, distance, slopes, value=-1)
+
+
+def empty_rows(bias: Tensor) -> Tensor:
+    return bias.amax(3, keepdim=True) < 0
+
+
+def without_unseen(per_key: Tensor, bias: Tensor) -> Tensor:
+    """Zeroes the keys or values that no row of a sample sees, since 0 times NaN would be NaN."""
+    return per_key.masked_fill(bias.amax((1, 2), keepdim=True).mT < 0, 0)

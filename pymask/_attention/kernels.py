@@ -1,0 +1,123 @@
+"""The two ways to attend to one piece, and to get its share of the gradients.
+
+Given the output and log-sum-exp of the whole row, a piece's gradients are exact. So nothing of a
+piece has to be kept between the two passes.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .scoring import Scoring, by_key_head, capped_scores, products, weighted, wide
+
+
+class Call(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    is_causal: bool
+    seed: int  # of its dropout
+
+
+class Upstream(NamedTuple):
+    """What the backward pass knows of whole rows. `lse` is finite."""
+
+    grad_output: Tensor
+    output: Tensor
+    lse: Tensor
+    grad_lse: Tensor | None
+
+
+def can_fuse(query: Tensor, value: Tensor, scoring: Scoring) -> bool:
+    return (
+        query.is_cpu
+        and scoring.softcap is None
+        and scoring.dropout_p == 0
+        and query.shape[3] == value.shape[3]
+        and _compat.has_cpu_flash()
+    )
+
+
+def _for_flash(call: Call) -> list[Tensor]:
+    """The kernel checks neither the last stride nor the batch."""
+    batch = call.query.shape[0]
+    tensors = [tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in call[:3]]
+    return tensors if call.key.shape[0] == batch else [each.expand(batch, -1, -1, -1) for each in tensors]
+
+
+def fused_forward(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp of a row without keys is not to be trusted."""
+    results: tuple[Tensor, Tensor] = _compat.cpu_flash(
+        *_for_flash(call), 0.0, call.is_causal, attn_mask=call.bias, scale=scoring.scale
+    )
+    return results
+
+
+def fused_backward(call: Call, scoring: Scoring, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
+    grad_output, output, lse, _ = upstream
+    gradients: tuple[Tensor, Tensor, Tensor] = _compat.cpu_flash_backward(
+        grad_output if grad_output.stride(3) == 1 else grad_output.contiguous(),
+        *_for_flash(call),
+        output if output.stride(3) == 1 else output.contiguous(),
+        lse,
+        0.0,
+        call.is_causal,
+        attn_mask=call.bias,
+        scale=scoring.scale,
+    )
+    return gradients
+
+
+def _scores(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
+    scores, squashed = capped_scores(call.query, call.key, scoring)
+    if call.is_causal:
+        scores += scores.new_full(scores.shape[2:], float("-inf")).triu_(1)
+    return scores if call.bias is None else scores.add_(call.bias), squashed
+
+
+def _kept(like: Tensor, dropout_p: float, seed: int) -> Tensor:
+    """Dropout's factors, which both passes draw alike."""
+    generator = torch.Generator(like.device).manual_seed(seed)
+    draws = torch.rand(like.shape, generator=generator, dtype=like.dtype, device=like.device)
+    return draws.ge_(dropout_p).mul_(1 / (1 - dropout_p) if dropout_p < 1 else 0)
+
+
+def plain_forward(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    """Its output has the type of the scores."""
+    scores, _ = _scores(call, scoring)
+    top = scores.amax(3, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
+    weights = scores.sub_(top).exp_()
+    total = weights.sum(3, keepdim=True)
+    if scoring.dropout_p:
+        weights *= _kept(weights, scoring.dropout_p, call.seed)
+    # Only a row without keys has a total below 1.
+    output = weighted(weights, call.value.to(weights.dtype)).div_(total.clamp(min=1))
+    return output, total.log_().add_(top).squeeze(3)
+
+
+def plain_backward(call: Call, scoring: Scoring, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Also gives the gradient of the bias. Autograd can differentiate all of this again."""
+    dtype = wide(call.query.dtype)
+    query, key, value, grad_output = (tensor.to(dtype) for tensor in (*call[:3], upstream.grad_output))
+    scores, squashed = _scores(call, scoring)
+    weights = used = (scores - upstream.lse[..., None]).exp()
+    grad_weights = products(grad_output, value)
+    if scoring.dropout_p:
+        kept = _kept(weights, scoring.dropout_p, call.seed)
+        used, grad_weights = weights * kept, grad_weights * kept
+    shift = (grad_output * upstream.output).sum(3)
+    if upstream.grad_lse is not None:
+        shift = shift - upstream.grad_lse
+    grad_bias = grad_scores = weights * (grad_weights - shift[..., None])
+    if squashed is not None:
+        grad_scores = torch.addcmul(grad_bias, grad_bias * squashed, squashed, value=-1)
+    scale = scoring.scale_for(query)
+    return (
+        weighted(grad_scores, key) * scale,
+        by_key_head(grad_scores, key).mT @ by_key_head(query * scale, key),
+        by_key_head(used, key).mT @ by_key_head(grad_output, key),
+        grad_bias,
+    )

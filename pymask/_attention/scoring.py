@@ -1,0 +1,64 @@
+"""How a score is worked out, and what is done with the softmax's denominator."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Scoring(NamedTuple):
+    scale: float | None = None
+    dropout_p: float = 0.0
+    softcap: float | None = None
+    slopes: Tensor | None = None  # [1 or B, H]
+    sinks: Tensor | None = None  # [H]
+    wants_lse: bool = False
+
+    def suits_sdpa(self) -> bool:
+        return self.softcap is None and self.slopes is None and self.sinks is None and not self.wants_lse
+
+    def scale_for(self, query: Tensor) -> float:
+        if self.scale is not None:
+            return self.scale
+        size: int = query.shape[3]
+        return float(size) ** -0.5 if size else 1.0
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type of scores and sums."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def by_key_head(per_query_head: Tensor, key: Tensor) -> Tensor:
+    """Joins the rows of the query heads that share a key head, so that no key is copied."""
+    batch, heads, rows, size = per_query_head.shape
+    return per_query_head.reshape(batch, key.shape[1], heads // key.shape[1] * rows, size)
+
+
+def products(per_row: Tensor, per_key: Tensor) -> Tensor:
+    """`[B, H, Q, D]` and `[B, key heads, K, D]` give `[B, H, Q, K]`."""
+    return (by_key_head(per_row, per_key) @ per_key.mT).view(*per_row.shape[:3], per_key.shape[2])
+
+
+def weighted(weights: Tensor, per_key: Tensor) -> Tensor:
+    """`[B, H, Q, K]` and `[B, key heads, K, D]` give `[B, H, Q, D]`."""
+    return (by_key_head(weights, per_key) @ per_key).view(*weights.shape[:3], per_key.shape[3])
+
+
+def capped_scores(query: Tensor, key: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
+    """The scores before any bias, and their tanh under soft-capping."""
+    scale, dtype = scoring.scale_for(query), wide(query.dtype)
+    if scoring.softcap is None:
+        return products(query.to(dtype) * scale, key.to(dtype)), None
+    squashed = products(query.to(dtype) * (scale / scoring.softcap), key.to(dtype)).tanh()
+    return squashed * scoring.softcap, squashed
+
+
+def with_sinks(output: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Adds the sink logits to each row's denominator. Rows without keys get finite gradients."""
+    if sinks is None:
+        return output, lse
+    logits, is_empty = sinks.to(lse.dtype)[:, None], lse == float("-inf")
+    finite = lse.masked_fill(is_empty, 0)
+    share = torch.sigmoid(finite - logits)[..., None]
+    return (output * share).to(output.dtype), torch.where(is_empty, logits, torch.logaddexp(finite, logits))

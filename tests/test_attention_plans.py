@@ -1,0 +1,127 @@
+"""What attention reads and what it skips on the CPU."""
+
+import itertools
+
+import pytest
+import torch
+from attention_cases import recorded_calls, scores_in, tiny_tiles
+from cases import random_case, seeds
+from hypothesis import given
+
+import pymask as pm
+from pymask._attention import plan, survey
+from pymask._backends.binding import bind
+
+
+def calls_of(mask, q_len, kv_len, batch=1, heads=8, **options):
+    key = torch.randn(1, 1, kv_len, 64).expand(batch, heads, -1, -1)
+    with recorded_calls() as calls:
+        pm.attention(key[:, :, :q_len], key, key, mask, **options)
+    return calls
+
+
+@given(seeds)
+def test_the_survey_is_true_to_the_dense_mask(backend, rng):
+    case, rows, gap = (
+        random_case(rng, longest=200, shortest=1),
+        rng.choice([1, 3, 64]),
+        rng.choice([1, 5, 70]),
+    )
+    table, dense = survey.survey(case.request(backend), rows, gap), case.dense(backend="python")
+    for records, plane in zip(table.flatten(0, 1).tolist(), dense.flatten(0, 1), strict=True):
+        for (cells, core, core_end, is_triangle, _, *bounds), seen in zip(
+            records, plane.split(rows), strict=True
+        ):
+            spans = [
+                range(*pair) for pair in zip(bounds[::2], bounds[1::2], strict=True) if pair[0] < pair[1]
+            ]
+            used = seen.any(0).nonzero()[:, 0].tolist()
+            assert set(used) <= set(itertools.chain(*spans))
+            assert seen[:, core:core_end].all()
+            assert cells <= seen.sum()
+            if backend == "native":
+                assert cells == seen.sum()
+                assert all(span[0] in used and span[-1] in used for span in spans)
+                hull = seen[:, used[0] : used[-1] + 1] if used else seen
+                steps = torch.ones_like(hull).tril(hull.shape[1] - len(hull))
+                assert is_triangle == (hull.any(1).all() and torch.equal(hull, steps))
+
+
+@given(seeds)
+def test_a_plan_holds_each_seen_cell_once_and_claims_nothing_false(rng):
+    case = random_case(rng, longest=90, shortest=1)
+    dense = case.dense(backend="python", batch_size=case.batch)
+    with tiny_tiles(rng):
+        planned = plan.plan(case.request(), case.batch, case.heads, 8, rng.choice(list(plan.Style)))
+    visits = torch.zeros(dense.shape, dtype=torch.int64)
+    for *plane, tiles in planned:
+        planes = [slice(None) if index is None else slice(index, index + 1) for index in plane]
+        assert [row for tile in tiles for row in tile.rows] == list(range(dense.shape[2]))
+        for rows, pieces in tiles:
+            for keys, sight in pieces:
+                cells = (*planes, slice(rows.start, rows.stop), list(itertools.chain(*keys)))
+                visits[cells] += 1
+                seen = dense[cells]
+                assert sight is not plan.OPEN or seen.all()
+                assert sight is not plan.TRIANGLE or torch.equal(seen, torch.ones_like(seen).tril())
+    assert visits.max() <= 1
+    assert visits[dense].all()
+
+
+PLACES = torch.arange(2048)
+
+
+@pytest.mark.parametrize(
+    ("mask", "q_len", "expected"),
+    [
+        (pm.causal(), 2048, (2048, 2048, False, True)),
+        (pm.sliding_window(2048) & pm.padding(PLACES >= 0), 2048, (2048, 2048, False, True)),
+        (pm.causal(), 1, (1, 2048, False, False)),
+        (pm.causal() & pm.padding(PLACES >= 128), 2048, (1920, 1920, False, True)),
+        (pm.padding(PLACES > 5), 2048, (2048, 2042, False, False)),
+    ],
+)
+def test_one_call_without_a_mask(mask, q_len, expected):
+    assert calls_of(mask, q_len, 2048) == [(1, 8, *expected)]
+
+
+@pytest.mark.parametrize("kv_len", [2048, 2**16])
+def test_a_decode_step_reads_only_what_it_sees(kv_len):
+    def keys_read(mask, **geometry):
+        calls = calls_of(mask, 1, kv_len, **geometry)
+        assert not any(has_bias for *_, has_bias, _ in calls)
+        return scores_in(calls)
+
+    assert keys_read(pm.sliding_window(512)) == 512
+    assert keys_read(pm.sliding_window(512, sinks=4)) == 516
+    assert keys_read(pm.causal(), q_offset=torch.tensor(60)) == 61
+    slots = torch.where(torch.arange(kv_len) < 300, (torch.arange(kv_len) + 7) % 300, -1)
+    assert keys_read(pm.causal(), q_offset=299, kv_indices=slots) == 300
+
+
+def test_a_prefill_does_not_read_the_rest_of_a_static_cache():
+    assert calls_of(pm.causal(), 50, 2048, q_offset=0) == [(1, 8, 50, 50, False, True)]
+
+
+def test_samples_go_apart_only_where_that_pays():
+    lengths = torch.tensor([1024, 64, 64, 64])
+    assert scores_in(calls_of(pm.padding(lengths=lengths), 1024, 1024, 4)) == 1024 * lengths.sum()
+    assert len(calls_of(pm.padding(lengths=torch.randint(1, 65, (512,))), 1, 64, 512)) == 1
+
+
+def test_each_head_skips_for_itself():
+    calls = calls_of(pm.per_head([pm.causal(), *[pm.sliding_window(64)] * 3]), 2048, 2048, heads=4)
+    assert sum(heads * scores_in([call]) for call in calls for heads in call[1:2]) < 0.25 * 4 * 2048**2
+
+
+@pytest.mark.parametrize("style", [plan.FUSED, plan.SCORED])
+def test_pieces_stay_small_at_any_length(style):
+    def pieces(mask, length):
+        planned = plan.plan(bind(mask._formula, length), 1, 1, 64, style)
+        return [
+            (len(rows) * sum(map(len, keys)), sight) for rows, own in planned[0].tiles for keys, sight in own
+        ]
+
+    assert sum(cells for cells, _ in pieces(pm.sliding_window(128), 2**19)) < 400 * 2**19
+    holes = pm.causal() & pm.padding(torch.arange(2**14) % 50 > 0)
+    assert max(cells for cells, sight in pieces(holes, 2**14) if sight is plan.MASKED) <= 2**20
