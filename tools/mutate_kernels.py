@@ -26,9 +26,11 @@ SECONDS_FOR_A_TEST = 20
 # The tests that can reach a file, where that is not all of them.
 REACHED_BY = {
     "tree_ranks.cu": "tree",
-    "block_lists.cu": "block or lists",
+    "block_lists.cu": "block",
     "tile_states.cu": "block",
     "row_runs.cu": "runs or intervals or count",
+    **dict.fromkeys(["tile_bounds.cu", "tile_bounds.cuh"], "block or runs or intervals or count"),
+    **dict.fromkeys(["dense.cu", "tile_writer.cuh"], "not (block or tree or runs or intervals or count)"),
 }
 
 _SWAPS = ["< <=", "> >=", "== !=", "+ -", "&& ||", "& |", "<< >>", "/ %"]
