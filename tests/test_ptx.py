@@ -43,6 +43,7 @@ def test_what_is_not_known_is_refused(run, statement):
     [
         ("ld.param.u32 %r1, [all+2];", "misaligned"),
         ("ld.shared.u32 %r1, [shared_words+49152];", "out of range"),
+        ("st.shared.u8 [%tid.x], 1; ld.shared.u8 %r1, [shared_words];", "a race"),
         ("setp.eq.u32 %p1, %laneid, 3; @%p1 bra END; bar.warp.sync -1; END:", "diverged"),
     ],
 )

@@ -23,7 +23,7 @@ FAULTS = {
         "place & -size_t(kVectorBytes)",
         "place + 1 - kVectorBytes",
     ),
-    "missing barrier": ("cuda/dense.cu", "__syncwarp();\n\n  tile.has_head", "tile.has_head"),
+    "missing barrier": ("cuda/tree_ranks.cu", "__syncthreads();\n      size +=", "size +="),
     "read past the padding": (
         "cuda/key_words.cuh",
         "table.holds(first + count - 1)",

@@ -40,9 +40,16 @@ struct Warp {
   std::array<int32_t, kLanes> places;
   uint32_t unfinished, active;
   int64_t issued;
+  int32_t index, block_barriers, warp_barriers;
+};
+
+// Who last stored to a byte of shared memory, and after how many barriers.
+struct Writer {
+  int32_t warp = -1, lane = 0, block_barriers = -1, warp_barriers = 0;
 };
 
 std::vector<char> shared;
+std::vector<Writer> writers;
 const Launch* running;
 
 template <class Body>
@@ -155,6 +162,16 @@ char* locate(const Instruction& instruction, const Warp& warp, Space space, int 
   return const_cast<char*>(&memory[address]);
 }
 
+// Only a barrier makes one thread's store visible to another. A vote does not.
+void check_no_race(const Instruction& instruction, const Warp& warp, int lane, const void* place) {
+  const Writer& writer = writers[static_cast<const char*>(place) - shared.data()];
+  if (writer.block_barriers != warp.block_barriers) return;
+  if (writer.warp != warp.index ||
+      (writer.lane != lane && writer.warp_barriers == warp.warp_barriers)) {
+    fail(instruction, "a race in shared memory");
+  }
+}
+
 template <class Body>
 void with_type(int bits, Body body) {
   if (bits == 64) return body(uint64_t{});
@@ -173,6 +190,7 @@ Operation load(Space space) {
         for (int i = 0; i < instruction.width; ++i) {
           warp.registers[instruction.results[i]][lane] = extend(source[i]);
         }
+        if (space == Space::kShared) check_no_race(instruction, warp, lane, source);
         if (space != Space::kGlobal) return;
         const uintptr_t sector = reinterpret_cast<uintptr_t>(source) / 32;
         controls.loaded_bytes += instruction.width * sizeof(type);
@@ -190,6 +208,10 @@ Operation store(Space space) {
         auto* target = reinterpret_cast<decltype(type)*>(locate(instruction, warp, space, lane));
         for (int i = 0; i < instruction.width; ++i) {
           target[i] = warp.registers[instruction.operands[i + 1]][lane];
+        }
+        if (space == Space::kShared) {
+          writers[reinterpret_cast<char*>(target) - shared.data()] = {
+              warp.index, lane, warp.block_barriers, warp.warp_barriers};
         }
         if (space != Space::kGlobal || instruction.width * sizeof(type) != 16) return;
         ++controls.vector_stores;
@@ -327,7 +349,8 @@ const std::map<std::string, Operation> kOperations = {
     {"shfl.sync.up", shuffle(0, std::minus<unsigned>())},
     {"redux.sync.or", reduce(std::bit_or<int64_t>())},
     {"redux.sync.max", reduce([](int64_t a, int64_t b) { return std::max(a, b); })},
-    {"bar.warp.sync", [](const Instruction& at, Warp& warp) { need_whole_warp(at, warp, 0); }},
+    {"bar.warp.sync",
+     [](const Instruction& at, Warp& warp) { need_whole_warp(at, warp, 0), ++warp.warp_barriers; }},
 };
 
 enum class Flow { kOnward, kBranch, kBarrier, kReturn };
@@ -390,6 +413,7 @@ bool advance(const Kernel& kernel, Warp& warp) {
       case Flow::kBarrier:
         if (warp.active != kAllLanes) fail(instruction, "the lanes diverged at a barrier");
         send(group, place);
+        ++warp.block_barriers;
         return true;
       case Flow::kReturn:
         warp.unfinished &= ~warp.active;
@@ -413,7 +437,8 @@ void start(const Kernel& kernel, Warp& warp, unsigned index) {
   for (const Word value : kernel.constants) (++next)->fill(value);
   warp.places.fill(0);
   warp.unfinished = kAllLanes;
-  warp.issued = 0;
+  warp.issued = warp.block_barriers = warp.warp_barriers = 0;
+  warp.index = index;
 }
 
 }  // namespace
@@ -427,6 +452,7 @@ void run_ptx_block(const Launch& launch, Random& random) {
   }
   running = &launch;
   shared.assign(launch.config.dynamicSmemBytes, char(random()));
+  writers.assign(shared.size(), Writer());
   static Warp warps[1024 / kLanes];
   for (unsigned index = 0; index < blockDim.x / kLanes; ++index) start(kernel, warps[index], index);
   run_warps(random, [&](unsigned index) {
