@@ -147,12 +147,13 @@ def recorded_calls():
     def note(query, key, bias, is_causal):
         calls.append((*query.shape[:3], key.shape[2], bias is not None, is_causal))
 
-    def piece(kernel):
-        def run(call, scoring):
-            note(call.query, call.key, call.bias, call.is_causal)
-            return kernel(call, scoring)
+    def plain(call, scoring, real=kernels.plain_forward):
+        note(call.query, call.key, call.bias, call.is_causal)
+        return real(call, scoring)
 
-        return run
+    def flash(query, key, value, bias, is_causal, scale, real=kernels.flash):
+        note(query, key, bias, is_causal)
+        return real(query, key, value, bias, is_causal, scale)
 
     def sdpa(
         query, key, value, bias, dropout_p, is_causal, real=dense.F.scaled_dot_product_attention, **options
@@ -161,9 +162,7 @@ def recorded_calls():
         return real(query, key, value, bias, dropout_p, is_causal, **options)
 
     with (
-        mock.patch.multiple(
-            kernels, fused_forward=piece(kernels.fused_forward), plain_forward=piece(kernels.plain_forward)
-        ),
+        mock.patch.multiple(kernels, flash=flash, plain_forward=plain),
         mock.patch.object(dense.F, "scaled_dot_product_attention", sdpa),
     ):
         yield calls

@@ -86,6 +86,7 @@ def like_a_gpu(monkeypatch):
     for module in (plan, chained, dense):
         monkeypatch.setattr(module, "CPU", None)
     monkeypatch.setattr(dense, "GROUPS_FUSE_ON", ())
+    monkeypatch.setattr(attender, "_FEW_ROWS", 0)
     attend = attender.Attender._attend
     monkeypatch.setattr(attender.Attender, "_attend", lambda *arguments: attend(*arguments[:-1], "cuda"))
     monkeypatch.setattr("pymask._compat.has_triton", lambda: True)

@@ -108,12 +108,14 @@ def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
             )
         if tensor.dim() != 4:
             raise ValueError(f"{name} must be [B, H, L, D], got shape {list(tensor.shape)}")
-        if tensor.device != query.device:
-            raise ValueError(f"{name} must be on the device of query, {query.device}, got {tensor.device}")
-        if tensor.dtype != query.dtype and (
-            torch.float64 in (tensor.dtype, query.dtype) or not torch.is_autocast_enabled(query.device.type)
+    device, dtype = query.device, query.dtype
+    for name, tensor in (("key", key), ("value", value)):
+        if tensor.device != device:
+            raise ValueError(f"{name} must be on the device of query, {device}, got {tensor.device}")
+        if tensor.dtype != dtype and (
+            torch.float64 in (tensor.dtype, dtype) or not torch.is_autocast_enabled(device.type)
         ):
-            raise TypeError(f"{name} must have the dtype of query, {query.dtype}, got {tensor.dtype}")
+            raise TypeError(f"{name} must have the dtype of query, {dtype}, got {tensor.dtype}")
     (batch, heads, _, size), shape = query.shape, key.shape
     heads_fit = shape[1] == heads or shape[1] == 1 or (enable_gqa and shape[1] > 0 and heads % shape[1] == 0)
     if (shape[0] != batch and shape[0] != 1) or not heads_fit or shape[3] != size:

@@ -12,16 +12,18 @@ from .. import _compat
 from .._backends import native
 from .._backends.request import Request
 from .._core.operands import Operand
-from .._core.tracing import PORTABLE, TRACED, is_capturing, surely
+from .._core.tracing import PLAIN, PORTABLE, TRACED, is_capturing, surely
 from .._outputs.proofs import shortcut
 from . import chained, dense, flex, op, tiles, varlen
 from .choice import Facts, Form, Setting, Unserved, choose, refusal
 from .dense import Result
-from .plan import WHOLE, Piece, Plan, Style, plan, visible
+from .kernels import can_fuse
+from .plan import FUSED, WHOLE, Piece, Plan, Style, plan, visible
 from .scoring import Scoring
 
 _Found = TypeVar("_Found")
 _EAGER, _OPAQUE, _NO_TENSOR, _OTHER = Setting.EAGER, Setting.OPAQUE, Form.NO_TENSOR, Form.OTHER
+_FEW_ROWS = 16
 _TRACED_SETTINGS = (Setting.COMPILED, Setting.TRACED)
 
 
@@ -40,6 +42,10 @@ class Attender:
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, method: str = "auto"
     ) -> Result:
         """The log-sum-exp is there if `scoring` wants it. Keys may have fewer heads than queries."""
+        if method == "auto" and query.is_cpu and self._request.geometry.mode is PLAIN:
+            output = self._small_step(query, key, value, scoring)
+            if output is not None:
+                return output, None
         device = query.device.type
         if device == "meta" or not torch.is_autocast_enabled(device):
             return self._attend(query, key, value, scoring, method, device)
@@ -47,6 +53,25 @@ class Attender:
             query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (query, key, value))
         with torch.autocast(device, enabled=False):
             return self._attend(query, key, value, scoring, method, device)
+
+    def _small_step(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor | None:
+        """The CPU's tiles for a few rows of plain inference, without the time that choosing them takes."""
+        batch, heads, rows, size = query.shape
+        is_simple = (
+            0 < rows <= _FEW_ROWS
+            and key.numel() * batch > 0
+            and not (query.requires_grad or key.requires_grad or value.requires_grad)
+            and scoring.suits_sdpa()
+            and can_fuse(query, value, scoring)
+            and not (torch.is_autocast_enabled("cpu") or _compat.has_forward_ad() or _compat.has_transform())
+        )
+        if not is_simple or heads == 0:
+            return None
+        name = batch, heads, size, FUSED
+        planned = self._known.get(name)
+        if planned is None:
+            planned = self._known[name] = plan(self._request, batch, heads, size, FUSED)
+        return tiles.in_one_call(self._request, planned, query, key, value, scoring.scale)
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, method: str, device: str

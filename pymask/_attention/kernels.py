@@ -41,26 +41,35 @@ def can_fuse(query: Tensor, value: Tensor, scoring: Scoring) -> bool:
     )
 
 
-def _for_flash(call: Call) -> list[Tensor]:
+def _for_flash(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The kernel checks neither the last stride nor the batch."""
-    batch = call.query.shape[0]
-    tensors = [tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in call[:3]]
-    return tensors if call.key.shape[0] == batch else [each.expand(batch, -1, -1, -1) for each in tensors]
+    if not query.stride(3) == key.stride(3) == value.stride(3) == 1:
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    batch = query.shape[0]
+    if key.shape[0] != batch:
+        key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
+    return query, key, value
+
+
+def flash(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """A row without keys gives zeros, but its log-sum-exp is not to be trusted."""
+    results: tuple[Tensor, Tensor] = _compat.cpu_flash(
+        *_for_flash(query, key, value), 0.0, is_causal, attn_mask=bias, scale=scale
+    )
+    return results
 
 
 def fused_forward(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """The log-sum-exp of a row without keys is not to be trusted."""
-    results: tuple[Tensor, Tensor] = _compat.cpu_flash(
-        *_for_flash(call), 0.0, call.is_causal, attn_mask=call.bias, scale=scoring.scale
-    )
-    return results
+    return flash(call.query, call.key, call.value, call.bias, call.is_causal, scoring.scale)
 
 
 def fused_backward(call: Call, scoring: Scoring, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
     grad_output, output, lse, _ = upstream
     gradients: tuple[Tensor, Tensor, Tensor] = _compat.cpu_flash_backward(
         grad_output if grad_output.stride(3) == 1 else grad_output.contiguous(),
-        *_for_flash(call),
+        *_for_flash(call.query, call.key, call.value),
         output if output.stride(3) == 1 else output.contiguous(),
         lse,
         0.0,

@@ -1,15 +1,17 @@
 """Plans attention as tiles of queries, each against only the keys that it can see."""
 
+import itertools
 from enum import Enum
 from typing import Final, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from .._backends import native
 from .._backends.request import Request
 from .._core.checks import ceil_div
 from .._core.geometry import CPU
 from . import survey
-from .survey import CELLS, CORE_BEGIN, CORE_END, IS_TRIANGLE, SPANS
+from .survey import CELLS, CORE_BEGIN, CORE_END, IS_TRIANGLE, SPAN_COUNT, SPANS
 
 Spans: TypeAlias = tuple[range, ...]
 
@@ -75,8 +77,19 @@ class Costs(NamedTuple):
 # The benchmarks bear out the CPU's. A GPU's are unmeasured, and give all tiles one height.
 CPU_COSTS = Costs(1.5e6, 48, 64, 4096, 128, 2**20, 1024, 128)
 GPU_COSTS = Costs(2.5e9, 256, 1024, 1024, 1024, 2**26, 4096, 128)
-_CALLS_WORTH_A_SURVEY = 4
+_CALLS_WORTH_A_SURVEY = 60
+_CLEAR_GAIN = 0.9
 _ROWS_TO_READ_A_KEY, _ROWS_TO_COPY_A_KEY = 8, 16
+
+
+class _Split(NamedTuple):
+    """Whether samples, and heads of the mask, get their own tiles."""
+
+    by_sample: bool
+    by_head: bool
+
+
+_TOGETHER = _Split(False, False)
 
 
 class _Band(NamedTuple):
@@ -91,46 +104,64 @@ class _Band(NamedTuple):
 def plan(request: Request, batch: int, heads: int, size: int, style: Style) -> Plan:
     """For a query of `[batch, heads, Q, size]`, with nothing empty."""
     geometry = request.geometry
-    costs = CPU_COSTS if geometry.device == CPU else GPU_COSTS
+    is_cpu = geometry.device == CPU
+    costs = CPU_COSTS if is_cpu else GPU_COSTS
     samples, mask_heads, q_len, kv_len = geometry.shape()
-    work = batch * heads * size * kv_len * (q_len + _ROWS_TO_READ_A_KEY)
-    if work < _CALLS_WORTH_A_SURVEY * costs.call and batch * heads * q_len * kv_len <= costs.most_cells:
-        return [Part(None, None, [Tile(range(q_len), [Piece((range(kv_len),), MASKED)])])]
+    if q_len <= costs.line_rows and samples == mask_heads == 1 and is_cpu and request.backend is native:
+        # A decode step cannot afford the whole planner, and one line costs no more to survey than to mask.
+        record = survey.only_line(request, costs.narrowest_gap)
+        keys = range(record[SPANS], record[SPANS + 1])
+        if record[SPAN_COUNT] == 1 and batch * heads * q_len * len(keys) <= costs.most_cells:
+            return _one_call(q_len, keys, OPEN if record[CELLS] == q_len * len(keys) else MASKED)
+        if record[SPAN_COUNT] <= survey.FIRST_SLOTS:
+            tiler = _tiler(request, batch, heads, size, costs, style, _TOGETHER)
+            return [Part(None, None, [tiler.tile(band) for band in tiler.bands([(record, record)])])]
+    elif batch * heads * q_len * kv_len <= costs.most_cells:
+        calls = batch * heads * size * kv_len * (q_len + _ROWS_TO_READ_A_KEY) / costs.call
+        # Beside a cache there is more to skip than on a square.
+        if calls < (_CALLS_WORTH_A_SURVEY if kv_len < 2 * q_len else _CALLS_WORTH_A_SURVEY / 4):
+            return _one_call(q_len, range(kv_len), MASKED)
+
     table = _survey(request, costs)
+    split, chosen = _TOGETHER, _tiler(request, batch, heads, size, costs, style, _TOGETHER)
+    best = [chosen.bands(_lines(table, split)[0])]
+    call, to_beat = chosen.call, _CLEAR_GAIN * sum(map(chosen.cost, best[0]))
+    for other in _splits(table, style):
+        parts = (table.shape[0] if other.by_sample else 1) * (table.shape[1] if other.by_head else 1)
+        # Planning thousands of samples takes long, so two bounds come first.
+        if parts * call >= to_beat or parts * call + chosen.least_cost(table) >= to_beat:
+            continue
+        tiler = _tiler(request, batch, heads, size, costs, style, other)
+        each = [tiler.bands(lines) for lines in _lines(table, other)]
+        cost = sum(tiler.cost(band) for bands in each for band in bands) / parts
+        if cost < to_beat:
+            split, chosen, best, to_beat = other, tiler, each, _CLEAR_GAIN * cost
+    planes = itertools.product(
+        range(table.shape[0]) if split.by_sample else [None],
+        range(table.shape[1]) if split.by_head else [None],
+    )
+    return [
+        Part(*plane, [chosen.tile(band) for band in bands]) for plane, bands in zip(planes, best, strict=True)
+    ]
 
-    def tiler(by_sample: bool, by_head: bool) -> _Tiler:
-        own_batch, own_heads = 1 if by_sample else batch, heads // mask_heads if by_head else heads
-        planes = (1 if by_sample else samples) * (1 if by_head else mask_heads)
-        width = own_batch * own_heads
-        return _Tiler(q_len, costs, style, costs.call / (width * size), width if style is SCORED else planes)
 
-    together = tiler(False, False)
-    bands = together.bands(_lines(table, False, False)[0])
-    best: list[tuple[int | None, int | None, list[_Band]]] = [(None, None, bands)]
-    chosen, planes = together, table.shape[0] * table.shape[1]
-    if planes > 1:
-        least = 0.9 * sum(map(together.cost, bands))
-        rows = min(q_len, costs.line_rows)
-        keys = int((table[..., SPANS + 1 :: 2] - table[..., SPANS::2]).clamp(min=0).sum())
-        floor = keys * together.row_cost(rows) / planes if q_len == rows else keys * rows / planes
-        for by_sample, by_head in ((True, False), (False, True), (True, True)):
-            counts = table.shape[0] if by_sample else 1, table.shape[1] if by_head else 1
-            is_new = (counts[0] > 1 or not by_sample) and (
-                not by_head or (counts[1] > 1 and style is not WHOLE)
-            )
-            parts = counts[0] * counts[1]
-            if not is_new or floor + parts * together.call >= least:
-                continue
-            apart = tiler(by_sample, by_head)
-            each = [apart.bands(lines) for lines in _lines(table, by_sample, by_head)]
-            cost = sum(apart.cost(band) for own in each for band in own) / parts
-            if cost < least:
-                chosen, least = apart, 0.9 * cost
-                best = [
-                    (index // counts[1] if by_sample else None, index % counts[1] if by_head else None, own)
-                    for index, own in enumerate(each)
-                ]
-    return [Part(sample, head, [chosen.tile(band) for band in own]) for sample, head, own in best]
+def _splits(table: Tensor, style: Style) -> list[_Split]:
+    by_sample, by_head = table.shape[0] > 1, table.shape[1] > 1 and style is not WHOLE
+    possible = (by_sample, by_head, by_sample and by_head)
+    return list(itertools.compress((_Split(True, False), _Split(False, True), _Split(True, True)), possible))
+
+
+def _tiler(
+    request: Request, batch: int, heads: int, size: int, costs: Costs, style: Style, split: _Split
+) -> "_Tiler":
+    samples, mask_heads, q_len, _ = request.geometry.shape()
+    planes = (1 if split.by_sample else samples) * (1 if split.by_head else mask_heads)
+    width = (1 if split.by_sample else batch) * (heads // mask_heads if split.by_head else heads)
+    return _Tiler(q_len, costs, style, costs.call / (width * size), width if style is SCORED else planes)
+
+
+def _one_call(q_len: int, keys: range, sight: Sight) -> Plan:
+    return [Part(None, None, [Tile(range(q_len), [Piece((keys,), sight)])])]
 
 
 def visible(request: Request) -> Piece:
@@ -139,7 +170,7 @@ def visible(request: Request) -> Piece:
     loose = survey.by_sizes(request) if kv_len > q_len > 0 else None
     if loose is not None:
         table = survey.survey(loose, q_len, GPU_COSTS.narrowest_gap)
-        band = _band(range(q_len), *_lines(table, False, False)[0][0], GPU_COSTS.narrowest_gap)
+        band = _band(range(q_len), *_lines(table, _TOGETHER)[0][0], GPU_COSTS.narrowest_gap)
         if band.keys:
             is_square = band.sight is not TRIANGLE or len(band.keys[0]) == q_len
             return Piece(band.keys, band.sight if is_square and survey.is_sizes_alone(request) else MASKED)
@@ -159,19 +190,16 @@ def _survey(request: Request, costs: Costs) -> Tensor:
         return survey.unknown(request, costs.line_rows)
     table = survey.survey(loose, *shape)
     if not survey.is_sizes_alone(request):
-        table[..., : survey.SPAN_COUNT] = 0
+        table[..., :SPAN_COUNT] = 0
     return table
 
 
 _Line: TypeAlias = tuple[list[int], list[int]]
 
 
-def _lines(table: Tensor, by_sample: bool, by_head: bool) -> list[list[_Line]]:
+def _lines(table: Tensor, split: _Split) -> list[list[_Line]]:
     """For each part and line, the least and the greatest of each field over the planes of that part."""
-    samples, heads = table.shape[:2]
-    dims = [
-        dim for dim, joins in enumerate((samples > 1 and not by_sample, heads > 1 and not by_head)) if joins
-    ]
+    dims = [dim for dim, is_apart in enumerate(split) if table.shape[dim] > 1 and not is_apart]
     lows = (table.amin(dims, keepdim=True) if dims else table).tolist()
     highs = table.amax(dims, keepdim=True).tolist() if dims else lows
     return [
@@ -217,6 +245,12 @@ class _Tiler(NamedTuple):
     def cost(self, band: _Band) -> float:
         rows, keys = len(band.rows), sum(map(len, band.keys))
         return self.call + self.row_cost(rows) * (keys - rows // 2 if band.sight is TRIANGLE else keys)
+
+    def least_cost(self, table: Tensor) -> float:
+        """What the average plane costs at the least, calls aside."""
+        keys = int((table[..., SPANS + 1 :: 2] - table[..., SPANS::2]).clamp(min=0).sum())
+        rows = self.row_cost(self.q_len) if table.shape[2] == 1 else self.q_len / table.shape[2]
+        return keys * rows / (table.shape[0] * table.shape[1])
 
     def bands(self, lines: list[_Line]) -> list[_Band]:
         """Grows each band downwards for as long as one call is cheaper than two."""

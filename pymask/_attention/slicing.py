@@ -26,10 +26,10 @@ class Slicer:
 
 
 def gather(source: Tensor, spans: tuple[range, ...], dim: int = 2) -> Tensor:
-    if len(spans) == 1 and len(spans[0]) == source.shape[dim]:
-        return source
-    pieces = [source.narrow(dim, span.start, len(span)) for span in spans]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+    if len(spans) > 1:
+        return torch.cat([source.narrow(dim, span.start, len(span)) for span in spans], dim)
+    count = len(spans[0])
+    return source if count == source.shape[dim] else source.narrow(dim, spans[0].start, count)
 
 
 def scatter_add(target: Tensor, spans: tuple[range, ...], gathered: Tensor) -> None:

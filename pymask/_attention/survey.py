@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .._backends import extension, native, ops, reference
 from .._backends.request import Request
-from .._core.checks import ceil_div
+from .._core.checks import MAX_LENGTH, ceil_div
 from .._core.expression import bounded, leaves
 from .._core.geometry import CPU, START
 from .._core.primitives import Primitive
@@ -29,7 +29,7 @@ from .._outputs.tiles import tile_states
 
 CELLS, CORE_BEGIN, CORE_END, IS_TRIANGLE, SPAN_COUNT, SPANS = range(6)
 
-_FIRST_SLOTS, _MOST_SLOTS = 2, 64
+FIRST_SLOTS, _MOST_SLOTS = 2, 64
 _FINEST_KEYS, _MOST_TILES_A_LINE = 32, 4096
 
 
@@ -37,12 +37,17 @@ def survey(request: Request, line_rows: int, narrowest_gap: int) -> Tensor:
     """It syncs a GPU. The mask must have at least one row and one column."""
     if request.backend is not native or request.geometry.device != CPU:
         return _from_tile_states(request, line_rows)
-    table = _from_kernel(request, line_rows, narrowest_gap, _FIRST_SLOTS)
-    is_one_line = table.numel() == SPANS + 2 * _FIRST_SLOTS  # a decode step, where a reduction would show
-    needed: int = table.tolist()[0][0][0][SPAN_COUNT] if is_one_line else int(table[..., SPAN_COUNT].max())
-    if needed > _FIRST_SLOTS:
+    table = _from_kernel(request, line_rows, narrowest_gap, FIRST_SLOTS)
+    needed = int(table[..., SPAN_COUNT].max())
+    if needed > FIRST_SLOTS:
         return _from_kernel(request, line_rows, narrowest_gap, min(needed, _MOST_SLOTS))
     return table
+
+
+def only_line(request: Request, narrowest_gap: int) -> list[int]:
+    """The record of all rows of a native mask with one plane, on the CPU. It has `FIRST_SLOTS` spans."""
+    record: list[int] = _from_kernel(request, MAX_LENGTH, narrowest_gap, FIRST_SLOTS).tolist()[0][0][0]
+    return record
 
 
 def _from_kernel(request: Request, line_rows: int, narrowest_gap: int, slots: int) -> Tensor:

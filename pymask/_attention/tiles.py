@@ -74,6 +74,21 @@ def backward(
     return gradients._replace(sinks=grad_sinks.to(scoring.sinks.dtype))
 
 
+def in_one_call(
+    request: Request, plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+) -> Tensor | None:
+    """`forward` without its bookkeeping, which would double a decode step. None where that is needed."""
+    part = plan[0]
+    if len(plan) > 1 or len(part.tiles) > 1 or len(part.tiles[0].pieces) != 1:
+        return None
+    rows, ((keys, sight),) = part.tiles[0]
+    bias = None
+    if sight is MASKED:
+        bias = biases.mask_bias(request, part, rows, keys, query.shape[1], query.dtype)
+    output, _ = kernels.flash(query, gather(key, keys), gather(value, keys), bias, sight is TRIANGLE, scale)
+    return None if bias is not None and math.isnan(output.sum()) else output
+
+
 class _Step(NamedTuple):
     piece: Piece
     call: Call
