@@ -15,7 +15,7 @@ from attention_cases import (
 from cases import seeds
 from hypothesis import given, settings
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import pymask as pm
 
@@ -116,6 +116,18 @@ def test_a_second_backward_and_checkpointing(fresh_dynamo, dropout_p):
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
     for again in (total, seeded(checkpoint, loss, *inputs, use_reentrant=False), seeded(compiled, *inputs)):
         torch.testing.assert_close(torch.autograd.grad(again, inputs), first)
+
+
+@settings(max_examples=settings().max_examples // 8)
+@given(seeds)
+def test_selective_checkpointing_may_keep_what_the_kernels_give(rng):
+    problem, aten = random_problem(rng, grad=1, shortest=1), torch.ops.aten
+    kept = [aten._scaled_dot_product_flash_attention_for_cpu.default, aten.bmm.default]
+    with tiny_tiles(rng):
+        actual = checkpoint(
+            problem.run, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(kept)
+        )
+        problem.check(actual)
 
 
 @pytest.mark.parametrize("extras", [{}, {"softcap": 2.0, "dropout_p": 0.3, "return_lse": True}], ids=str)

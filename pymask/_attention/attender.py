@@ -126,7 +126,8 @@ class Attender:
                     self._known[hope] = error.args
                     if hope == "flex":
                         _warn_of_tiles(str(error))
-        if is_gpu and not hopes and last == "tiles" and not facts.has_triton:
+        lacks_triton = is_gpu and not facts.has_triton and setting is _EAGER
+        if lacks_triton and last == "tiles" and not refusal("flex", facts._replace(has_triton=True)):
             _warn_of_tiles("it needs Triton")
         return self._run(last, facts, is_causal, query, key, value, scoring)
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._core.tracing import surely
+
 METHODS = ("auto", "dense", "tiles", "flex", "varlen")
 
 # Up to this many scores, one dense call beats a GPU's other methods. These are unmeasured estimates.
@@ -57,12 +59,13 @@ def choose(facts: Facts) -> list[str]:
         return ["dense" if is_fused or facts.setting is Setting.OPAQUE else "tiles"]
     if is_plain or facts.setting in (Setting.OPAQUE, Setting.TRACED):
         return ["dense"]
-    if facts.setting is Setting.COMPILED:  # a choice by length would compile twice, and tiles would sync
-        return ["dense" if refusal("flex", facts) else "flex"]
     batch, heads, rows, keys = facts.shape
     few = _FEW_FUSED_SCORES if suits_sdpa else _FEW_BUILT_SCORES
-    if batch * heads * rows * keys <= few or (rows <= _FEW_ROWS and suits_sdpa):
+    # A guard on a symbolic length would compile twice.
+    if surely(batch * heads * rows * keys <= few) or (suits_sdpa and surely(rows <= _FEW_ROWS)):
         return ["dense"]
+    if facts.setting is Setting.COMPILED:  # tiles would sync
+        return ["dense" if refusal("flex", facts) else "flex"]
     # Padding makes no sync under flex, and is seldom exact under varlen.
     if facts.form is not Form.PADDED and not refusal("varlen", facts):
         return ["varlen", *([] if refusal("flex", facts) else ["flex"]), "tiles"]

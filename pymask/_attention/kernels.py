@@ -2,6 +2,9 @@
 
 Given the output and log-sum-exp of the whole row, a piece's gradients are exact. So nothing of a
 piece has to be kept between the two passes.
+
+No result of a matmul or of the fused kernel is changed in place, here or by a caller. Selective
+checkpointing may have kept it, and does not always notice.
 """
 
 from typing import NamedTuple
@@ -83,8 +86,8 @@ def fused_backward(call: Call, scoring: Scoring, upstream: Upstream) -> tuple[Te
 def _scores(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
     scores, squashed = capped_scores(call.query, call.key, scoring)
     if call.is_causal:
-        scores += scores.new_full(scores.shape[2:], float("-inf")).triu_(1)
-    return scores if call.bias is None else scores.add_(call.bias), squashed
+        scores = scores + scores.new_full(scores.shape[2:], float("-inf")).triu_(1)
+    return scores if call.bias is None else scores + call.bias, squashed
 
 
 def _kept(like: Tensor, dropout_p: float, seed: int) -> Tensor:
@@ -98,12 +101,12 @@ def plain_forward(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
     """Its output has the type of the scores."""
     scores, _ = _scores(call, scoring)
     top = scores.amax(3, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
-    weights = scores.sub_(top).exp_()
+    weights = (scores - top).exp_()
     total = weights.sum(3, keepdim=True)
     if scoring.dropout_p:
         weights *= _kept(weights, scoring.dropout_p, call.seed)
     # Only a row without keys has a total below 1.
-    output = weighted(weights, call.value.to(weights.dtype)).div_(total.clamp(min=1))
+    output = weighted(weights, call.value.to(weights.dtype)) / total.clamp(min=1)
     return output, total.log_().add_(top).squeeze(3)
 
 

@@ -22,7 +22,6 @@ from .._backends.request import Request
 from .._core.checks import MAX_LENGTH, ceil_div
 from .._core.expression import bounded, leaves
 from .._core.geometry import CPU, START
-from .._core.primitives import Primitive
 from .._core.tracing import PLAIN
 from .._core.wire import EMPTY, FULL
 from .._outputs.tiles import tile_states
@@ -92,7 +91,7 @@ def by_sizes(request: Request) -> Request | None:
         return None
     if request.formula is native.RESTORED:
         return None
-    loose = bounded(request.lowered(), Primitive.reads_tensors, outer=True)
+    loose = bounded(request.lowered(), lambda test: test.reads_tensors(), outer=True)
     on_cpu = replace(geometry, batch=1, device=CPU)
     return Request(request.formula, on_cpu, native, loose) if not extension.import_problem else None
 

@@ -78,15 +78,20 @@ def in_one_call(
     request: Request, plan: Plan, query: Tensor, key: Tensor, value: Tensor, scale: float | None
 ) -> Tensor | None:
     """`forward` without its bookkeeping, which would double a decode step. None where that is needed."""
-    part = plan[0]
-    if len(plan) > 1 or len(part.tiles) > 1 or len(part.tiles[0].pieces) != 1:
+    piece = _only_piece(plan)
+    if piece is None:
         return None
-    rows, ((keys, sight),) = part.tiles[0]
+    (keys, sight), part, rows = piece, plan[0], plan[0].tiles[0].rows
     bias = None
     if sight is MASKED:
         bias = biases.mask_bias(request, part, rows, keys, query.shape[1], query.dtype)
     output, _ = kernels.flash(query, gather(key, keys), gather(value, keys), bias, sight is TRIANGLE, scale)
     return None if bias is not None and math.isnan(output.sum()) else output
+
+
+def _only_piece(plan: Plan) -> Piece | None:
+    tiles = plan[0].tiles
+    return tiles[0].pieces[0] if len(plan) == len(tiles) == len(tiles[0].pieces) == 1 else None
 
 
 class _Step(NamedTuple):
@@ -173,13 +178,13 @@ class _Run:
             output, lse = kernel(call, self.scoring)
             if mask is not None and (self.is_careful or (self.fuses and (needs_lse or len(tile.pieces) > 1))):
                 is_empty = biases.empty_rows(mask)
-                lse.masked_fill_(is_empty.squeeze(3), -math.inf)
+                lse = lse.masked_fill(is_empty.squeeze(3), -math.inf)
                 if self.is_careful:
-                    output.masked_fill_(is_empty, 0)
+                    output = output.masked_fill(is_empty, 0)
             if so_far is not None:
                 earlier, earlier_lse = so_far
                 share = (lse - earlier_lse).sigmoid_().nan_to_num_(0).unsqueeze(3)
-                output = earlier.to(self.dtype).lerp_(output.to(self.dtype), share)
+                output = earlier.to(self.dtype).lerp(output.to(self.dtype), share)
                 lse = torch.logaddexp(earlier_lse, lse)
             so_far = output, lse
         assert so_far is not None
@@ -191,6 +196,15 @@ class _Run:
         # A second derivative and a batched gradient need ordinary ops.
         is_ordinary = not torch.is_grad_enabled() and has_storage(grad_output)
         fuses = self.fuses and is_ordinary and upstream.grad_lse is None and not needs_slopes
+        only = _only_piece(plan)
+        if (
+            fuses
+            and only is not None
+            and len(only.keys[0]) == self.key.shape[2]
+            and len(self.key) == len(self.query)
+        ):
+            (step,) = self.steps(plan[0], plan[0].tiles[0], inputs)
+            return Gradients(*kernels.fused_backward(step.call, self.scoring, upstream), None, None)
 
         def zeros(like: Tensor, dtype: torch.dtype) -> Tensor:
             if is_ordinary and like.dim() == 4:
