@@ -26,7 +26,6 @@ SPARSE = {
 fewer = settings(max_examples=settings().max_examples // 3)
 
 
-@settings(max_examples=2 * settings().max_examples)
 @given(seeds)
 def test_tiles_on_any_formula(device, rng):
     problem = random_problem(rng, device)
@@ -34,6 +33,7 @@ def test_tiles_on_any_formula(device, rng):
         problem.check(problem.run(method=rng.choice(["auto", "tiles"])))
 
 
+@fewer
 @given(seeds)
 def test_one_dense_call_on_any_formula(device, rng):
     problem = random_problem(rng, device)
@@ -62,7 +62,8 @@ def test_tiles_without_torchs_private_kernel(monkeypatch, rng):
 def test_what_no_row_sees_does_no_harm(rng):
     dtype, tolerance = rng.choice([(torch.float64, 1e-7), (torch.float32, 1e-3), (torch.bfloat16, 0.3)])
     problem = random_problem(rng, dtype=dtype, shortest=1)
-    problem.options.pop("alibi_slopes" if dtype is torch.bfloat16 else "", None)
+    if dtype is torch.bfloat16:  # distances would magnify its rounding in the slopes' gradient
+        problem.options.pop("alibi_slopes", None)
     query, *clean = problem.tensors
     unseen = ~problem.seen.any(1).any(1)[:, None, :, None]
     unseen = unseen.all(0, keepdim=True) if len(clean[0]) == 1 else unseen

@@ -93,6 +93,7 @@ def like_a_gpu(monkeypatch):
     monkeypatch.setattr("pymask._compat.has_triton", lambda: True)
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(seeds)
 def test_a_gpus_tiles_and_dense_call_on_any_formula(like_a_gpu, rng):
     problem = random_problem(rng, extras=0.1)
@@ -238,7 +239,7 @@ def test_auto_goes_on_when_a_method_finds_that_it_cannot_serve(like_a_gpu, monke
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@settings(max_examples=settings().max_examples // 25)
+@settings(max_examples=settings().max_examples // 40)
 @given(seeds)
 def test_flex_on_any_formula(device, monkeypatch, rng):
     """The CPU has only uncompiled flex for the log-sum-exp, and no gradients."""

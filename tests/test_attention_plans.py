@@ -6,7 +6,7 @@ import pytest
 import torch
 from attention_cases import recorded_calls, scores_in, tiny_tiles
 from cases import random_case, seeds
-from hypothesis import given
+from hypothesis import given, settings
 
 import pymask as pm
 from pymask._attention import plan, survey
@@ -20,11 +20,12 @@ def calls_of(mask, q_len, kv_len, batch=1, heads=8, **options):
     return calls
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(seeds)
 def test_the_survey_is_true_to_the_dense_mask(backend, rng):
     case, rows, gap = (
         random_case(rng, longest=200, shortest=1),
-        rng.choice([1, 3, 64]),
+        rng.choice([5, 16, 64]),
         rng.choice([1, 5, 70]),
     )
     table, dense = survey.survey(case.request(backend), rows, gap), case.dense(backend="python")

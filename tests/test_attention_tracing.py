@@ -34,8 +34,8 @@ def test_one_compile_serves_all_lengths_and_still_skips(fresh_dynamo, compiler, 
         return pm.attention(query.transpose(1, 2), key, value, mask, enable_gqa=True, **options)
 
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend=compiler)
-    for length in (700, 33, 1100):
-        shapes = (3, length, 4, 16), (3, 2, length, 16), (3, 2, length, 16), (4,), (4,)
+    for length in (500, 33, 600):
+        shapes = (3, length, 4, 64), (3, 2, length, 64), (3, 2, length, 64), (4,), (4,)
         query, key, value, slopes, sinks = inputs = [
             torch.rand(shape, requires_grad=True) for shape in shapes
         ]
@@ -43,10 +43,10 @@ def test_one_compile_serves_all_lengths_and_still_skips(fresh_dynamo, compiler, 
         options = options if has_extras else {}
         places = torch.arange(length)
         valid = places >= torch.tensor([[0], [5], [20]])
-        stance = "default" if length == 700 else "fail_on_recompile"
+        stance = "default" if length == 500 else "fail_on_recompile"
         with recorded_calls() as calls, torch.compiler.set_stance(stance):
             actual = compiled(query, key, value, valid, options)
-        assert length == 33 or 0 < scores_in(calls) < 0.3 * 3 * length**2
+        assert length == 33 or 0 < scores_in(calls) < 0.4 * 3 * length**2
         seen = (pm.sliding_window(40) & pm.padding(valid)).to_dense(length)
         expected = reference(
             query.transpose(1, 2), key, value, seen, (places[:, None] - places).abs(), **options

@@ -117,9 +117,9 @@ def plan(request: Request, batch: int, heads: int, size: int, style: Style) -> P
             tiler = _tiler(request, batch, heads, size, costs, style, _TOGETHER)
             return [Part(None, None, [tiler.tile(band) for band in tiler.bands([(record, record)])])]
     elif batch * heads * q_len * kv_len <= costs.most_cells:
-        calls = batch * heads * size * kv_len * (q_len + _ROWS_TO_READ_A_KEY) / costs.call
+        work = batch * heads * size * kv_len * (q_len + _ROWS_TO_READ_A_KEY)
         # Beside a cache there is more to skip than on a square.
-        if calls < (_CALLS_WORTH_A_SURVEY if kv_len < 2 * q_len else _CALLS_WORTH_A_SURVEY / 4):
+        if work * (1 if kv_len < 2 * q_len else 4) < _CALLS_WORTH_A_SURVEY * costs.call:
             return _one_call(q_len, range(kv_len), MASKED)
 
     table = _survey(request, costs)
@@ -157,7 +157,9 @@ def _tiler(
     samples, mask_heads, q_len, _ = request.geometry.shape()
     planes = (1 if split.by_sample else samples) * (1 if split.by_head else mask_heads)
     width = (1 if split.by_sample else batch) * (heads // mask_heads if split.by_head else heads)
-    return _Tiler(q_len, costs, style, costs.call / (width * size), width if style is SCORED else planes)
+    return _Tiler(
+        q_len, costs, style, costs.call / (width * max(size, 1)), width if style is SCORED else planes
+    )
 
 
 def _one_call(q_len: int, keys: range, sight: Sight) -> Plan:
