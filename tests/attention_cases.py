@@ -102,7 +102,7 @@ def random_problem(rng, device="cpu", dtype=torch.float64, size=8, grad=0.7, ext
     ]
     exact = torch.promote_types(dtype, torch.float32)
     further = {
-        "softcap": 1.5,
+        "softcap": rng.choice([1.5, 1.5, 100.0]),
         "alibi_slopes": new(*rng.choice([[heads], [case.batch, heads]]), dtype=exact),
         "sink_logits": new(heads, dtype=exact),
         "return_lse": True,

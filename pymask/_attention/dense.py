@@ -9,7 +9,7 @@ from .._core.tracing import PORTABLE, smaller, surely
 from .._outputs.sdpa import sdpa_tensor
 from . import biases
 from .plan import MASKED, TRIANGLE, Part, Piece
-from .scoring import Scoring, by_key_head, capped_scores, weighted, wide, with_sinks
+from .scoring import Scoring, biased_scores, by_key_head, weighted, wide, with_sinks
 from .slicing import gather
 
 Result = tuple[Tensor, Tensor | None]
@@ -104,7 +104,7 @@ def attend(
         return _sdpa(query, key, value, bias, False, scoring).masked_fill(is_empty, 0), None
     if scoring.slopes is not None and distance is not None:
         bias = biases.with_alibi(bias.to(distance.dtype), scoring.slopes, distance)
-    scores = capped_scores(query, key, scoring)[0] + bias
+    scores = biased_scores(query, key, bias, scoring)[0]
     weights = scores.softmax(3)
     if scoring.dropout_p:
         weights = F.dropout(weights, scoring.dropout_p)

@@ -7,13 +7,14 @@ No result of a matmul or of the fused kernel is changed in place, here or by a c
 checkpointing may have kept it, and does not always notice.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _compat
-from .scoring import Scoring, by_key_head, capped_scores, products, weighted, wide
+from .scoring import Scoring, biased_scores, by_key_head, products, weighted, wide
 
 
 class Call(NamedTuple):
@@ -83,11 +84,16 @@ def fused_backward(call: Call, scoring: Scoring, upstream: Upstream) -> tuple[Te
     return gradients
 
 
-def _scores(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
-    scores, squashed = capped_scores(call.query, call.key, scoring)
+def _scores(call: Call, scoring: Scoring, is_final: bool) -> tuple[Tensor, Tensor | None]:
+    scores, squashed = biased_scores(call.query, call.key, call.bias, scoring, is_final)
     if call.is_causal:
-        scores = scores + scores.new_full(scores.shape[2:], float("-inf")).triu_(1)
-    return scores if call.bias is None else scores + call.bias, squashed
+        scores += scores.new_full(scores.shape[2:], -math.inf).triu_(1)
+    return scores, squashed
+
+
+def _to_weights(scores: Tensor, offsets: Tensor) -> Tensor:
+    """`exp(scores - offsets)`, in place. On the CPU exp2 is the faster, above all on -inf."""
+    return scores.sub_(offsets).mul_(math.log2(math.e)).exp2_()
 
 
 def _kept(like: Tensor, dropout_p: float, seed: int) -> Tensor:
@@ -99,9 +105,9 @@ def _kept(like: Tensor, dropout_p: float, seed: int) -> Tensor:
 
 def plain_forward(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
     """Its output has the type of the scores."""
-    scores, _ = _scores(call, scoring)
+    scores, _ = _scores(call, scoring, is_final=True)
     top = scores.amax(3, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
-    weights = (scores - top).exp_()
+    weights = _to_weights(scores, top)
     total = weights.sum(3, keepdim=True)
     if scoring.dropout_p:
         weights *= _kept(weights, scoring.dropout_p, call.seed)
@@ -114,8 +120,8 @@ def plain_backward(call: Call, scoring: Scoring, upstream: Upstream) -> tuple[Te
     """Also gives the gradient of the bias. Autograd can differentiate all of this again."""
     dtype = wide(call.query.dtype)
     query, key, value, grad_output = (tensor.to(dtype) for tensor in (*call[:3], upstream.grad_output))
-    scores, squashed = _scores(call, scoring)
-    weights = used = (scores - upstream.lse[..., None]).exp()
+    scores, squashed = _scores(call, scoring, is_final=False)
+    weights = used = _to_weights(scores, upstream.lse[..., None])
     grad_weights = products(grad_output, value)
     if scoring.dropout_p:
         kept = _kept(weights, scoring.dropout_p, call.seed)

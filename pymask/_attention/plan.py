@@ -75,7 +75,7 @@ class Costs(NamedTuple):
 
 
 # The benchmarks bear out the CPU's. A GPU's are unmeasured, and give all tiles one height.
-CPU_COSTS = Costs(1.5e6, 48, 64, 4096, 128, 2**20, 1024, 128)
+CPU_COSTS = Costs(1.5e6, 16, 64, 4096, 128, 2**20, 1024, 128)
 GPU_COSTS = Costs(2.5e9, 256, 1024, 1024, 1024, 2**26, 4096, 128)
 _CALLS_WORTH_A_SURVEY = 60
 _CLEAR_GAIN = 0.9

@@ -45,13 +45,24 @@ def weighted(weights: Tensor, per_key: Tensor) -> Tensor:
     return (by_key_head(weights, per_key) @ per_key).view(*weights.shape[:3], per_key.shape[3])
 
 
-def capped_scores(query: Tensor, key: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor | None]:
-    """The scores before any bias, and their tanh under soft-capping."""
-    scale, dtype = scoring.scale_for(query), wide(query.dtype)
-    if scoring.softcap is None:
-        return products(query.to(dtype) * scale, key.to(dtype)), None
-    squashed = products(query.to(dtype) * (scale / scoring.softcap), key.to(dtype)).tanh()
-    return squashed * scoring.softcap, squashed
+def biased_scores(
+    query: Tensor, key: Tensor, bias: Tensor | None, scoring: Scoring, is_final: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """The scores, in a tensor that may be changed, and their tanh under soft-capping.
+
+    `is_final` saves time where neither that tanh nor autograd is needed.
+    """
+    scale, softcap, dtype = scoring.scale_for(query), scoring.softcap, wide(query.dtype)
+    query, key = query.to(dtype), key.to(dtype)
+    if softcap is None:
+        scores = products(query * scale, key)
+        return scores.clone() if bias is None else scores + bias, None
+    if is_final and query.is_cpu and softcap <= 64:
+        # Here sigmoid is three times as fast as tanh. Its absolute error grows with the cap.
+        scores = products(query * (2 * scale / softcap), key).sigmoid().mul_(2 * softcap)
+        return scores.sub_(softcap) if bias is None else scores.add_(bias - softcap), None
+    squashed = products(query * (scale / softcap), key).tanh()
+    return squashed * softcap if bias is None else torch.add(bias, squashed, alpha=softcap), squashed
 
 
 def with_sinks(output: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
