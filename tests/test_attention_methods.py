@@ -137,7 +137,7 @@ def test_key_counts_are_few_multiples_of_128():
     ],
 )
 def test_a_gpu_cuts_off_the_keys_that_sizes_hide(like_a_gpu, mask, q_len, geometry, expected):
-    query, key = torch.randn(1, 2, q_len, 8), torch.randn(1, 2, 5000, 8)
+    query, key = torch.randn(1, 2, q_len, 8, requires_grad=True), torch.randn(1, 2, 5000, 8)
     with recorded_calls() as calls:
         actual = pm.attention(query, key, key, mask, **geometry)
     assert calls == [(1, 2, q_len, *expected)]

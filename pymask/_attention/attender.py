@@ -37,6 +37,7 @@ class Attender:
         self._request = request
         self._is_private = is_private
         self._known: dict[object, Any] = {}
+        self._failed: list[str] = []
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, method: str = "auto"
@@ -76,25 +77,54 @@ class Attender:
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, method: str, device: str
     ) -> Result:
-        (batch, heads, rows, size), keys = query.shape, key.shape[2]
-        if surely(batch * heads * rows * keys == 0):
+        batch, heads, rows, _ = query.shape
+        if surely(batch * heads * rows * key.shape[2] == 0):
             return dense.nothing(query, key, value, scoring)
-        setting = self._setting(query)
-        needs_grad = torch.is_grad_enabled() and any(
-            each is not None and each.requires_grad
-            for each in (query, key, value, scoring.slopes, scoring.sinks)
-        )
-        form, is_causal = _OTHER, None
+        facts = self._facts(query, key, value, scoring, method, device)
+        if method != "auto":
+            reason = refusal(method, facts)
+            if not reason:
+                try:
+                    return self._run(method, facts, query, key, value, scoring)
+                except Unserved as error:
+                    reason = str(error)
+            raise ValueError(f'method="{method}" cannot serve this call: {reason}. Use method="auto"')
+        *hopes, last = choose(facts)
+        for hope in hopes:
+            if hope not in self._failed:
+                try:
+                    return self._run(hope, facts, query, key, value, scoring)
+                except Unserved as error:
+                    self._failed.append(hope)
+                    if hope == "flex":
+                        _warn_of_tiles(str(error))
+        lacks_triton = device == "cuda" and last == "tiles" and not facts.has_triton
+        if lacks_triton and not refusal("flex", facts._replace(has_triton=True)):
+            _warn_of_tiles("it needs Triton")
+        return self._run(last, facts, query, key, value, scoring)
+
+    def _facts(
+        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, method: str, device: str
+    ) -> Facts:
+        """It leaves out what cannot matter to this device or method."""
+        (batch, heads, rows, size), keys = query.shape, key.shape[2]
+        setting, has_values = self._setting(query), self._request.geometry.has_values()
+        may_be_gpu_method = device == "cuda" or method == "varlen"
         # On the CPU, the plan of a decode step finds more than the proof, and as quickly.
-        if method == "dense" or (method == "auto" and (device != "cpu" or setting is not _EAGER or rows > 1)):
-            is_causal = self._once("proof", lambda: shortcut(self._request, allow_sync=False))
-        is_gpu = device == "cuda"
-        if is_causal is not None and scoring.suits_sdpa():
+        prefers_plan = method == "auto" and device == "cpu" and setting is _EAGER and rows == 1
+        form = _OTHER
+        if (
+            method in ("auto", "dense")
+            and not prefers_plan
+            and scoring.suits_sdpa()
+            and self._proof() is not None
+        ):
             form = _NO_TENSOR
-        elif (is_gpu or method == "varlen") and self._request.geometry.has_values():
+        elif may_be_gpu_method and has_values:
             form = varlen.form_of(self._request)
             if method == "auto":
                 keys = sum(map(len, self._visible().keys))
+        inputs = query, key, value, scoring.slopes, scoring.sinks
         facts = Facts(
             device,
             query.dtype,
@@ -102,34 +132,21 @@ class Attender:
             form,
             (batch, heads, rows, keys),
             (size, value.shape[3]),
-            scoring.softcap is not None or scoring.slopes is not None,
-            scoring.wants_lse or scoring.sinks is not None,
-            scoring.dropout_p > 0,
-            needs_grad,
-            (is_gpu or method == "varlen") and setting not in _TRACED_SETTINGS and has_varlen(query.device),
-            is_gpu and _compat.has_triton(),
+            changes_scores=scoring.softcap is not None or scoring.slopes is not None,
+            needs_lse=scoring.wants_lse or scoring.sinks is not None,
+            has_dropout=scoring.dropout_p > 0,
+            needs_grad=torch.is_grad_enabled()
+            and any(each is not None and each.requires_grad for each in inputs),
+            has_varlen=may_be_gpu_method,
+            has_triton=may_be_gpu_method,
         )
-        if method != "auto":
-            reason = refusal(method, facts)
-            if not reason:
-                try:
-                    return self._run(method, facts, is_causal, query, key, value, scoring)
-                except Unserved as error:
-                    reason = str(error)
-            raise ValueError(f'method="{method}" cannot serve this call: {reason}. Use method="auto"')
-        *hopes, last = choose(facts)
-        for hope in hopes:
-            if hope not in self._known:
-                try:
-                    return self._run(hope, facts, is_causal, query, key, value, scoring)
-                except Unserved as error:
-                    self._known[hope] = error.args
-                    if hope == "flex":
-                        _warn_of_tiles(str(error))
-        lacks_triton = is_gpu and not facts.has_triton and setting is _EAGER
-        if lacks_triton and last == "tiles" and not refusal("flex", facts._replace(has_triton=True)):
-            _warn_of_tiles("it needs Triton")
-        return self._run(last, facts, is_causal, query, key, value, scoring)
+        # Looking for Triton imports the compiler, which a call that is dense anyway should not wait for.
+        if not may_be_gpu_method or (method == "auto" and choose(facts) == ["dense"]):
+            return facts
+        return facts._replace(
+            has_varlen=has_values and has_varlen(query.device),
+            has_triton=device == "cuda" and _compat.has_triton(),
+        )
 
     def _setting(self, query: Tensor) -> Setting:
         request = self._request
@@ -146,14 +163,7 @@ class Attender:
         return Setting.CAPTURED if not query.is_cpu and is_capturing(query.device) else _EAGER
 
     def _run(
-        self,
-        method: str,
-        facts: Facts,
-        is_causal: bool | None,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scoring: Scoring,
+        self, method: str, facts: Facts, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Result:
         request, (batch, heads, _, _) = self._request, facts.shape
         if method == "tiles":
@@ -164,15 +174,15 @@ class Attender:
         if method == "varlen":
             sequences = self._once(("sequences", batch), lambda: varlen.sequences_of(request, batch))
             return varlen.attend(sequences, query, key, value, scoring)
-        if is_causal is not None and facts.form is _NO_TENSOR:
-            return dense.unmasked(query, key, value, scoring, is_causal)
+        if facts.form is _NO_TENSOR:
+            return dense.unmasked(query, key, value, scoring, bool(self._proof()))
         if not request.geometry.has_values():
             return dense.whole(request, query, key, value, scoring)
         return dense.on_keys(request, self._visible(), query, key, value, scoring)
 
     def _tiled(self, facts: Facts, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Result:
         setting = facts.setting
-        if setting is not _EAGER and setting in _TRACED_SETTINGS:
+        if setting in _TRACED_SETTINGS:
             return op.traced(self._request, query, key, value, scoring)
         if facts.needs_grad and not self._is_private:
             # The backward pass builds the mask again, and by then its tensors may have been changed.
@@ -187,6 +197,9 @@ class Attender:
     def _plan(self, query: Tensor, style: Style) -> Plan:
         batch, heads, _, size = query.shape
         return self._once((batch, heads, size, style), lambda: plan(self._request, batch, heads, size, style))
+
+    def _proof(self) -> bool | None:
+        return self._once("proof", lambda: shortcut(self._request, allow_sync=False))
 
     def _visible(self) -> Piece:
         return self._once("visible", lambda: visible(self._request))

@@ -99,7 +99,13 @@ def attend(
     bias = bias.masked_fill_(is_empty, 0)
     if scoring.suits_sdpa():
         # cuDNN has been reported to give NaN gradients at these key counts.
-        if geometry.device != CPU and geometry.has_values() and key.shape[2] % KEY_MULTIPLE == 64:
+        needs_grad = query.requires_grad or key.requires_grad or value.requires_grad
+        if (
+            needs_grad
+            and geometry.device != CPU
+            and geometry.has_values()
+            and key.shape[2] % KEY_MULTIPLE == 64
+        ):
             key, value, bias = _padded(key, value, bias, key.shape[2] + 64)
         return _sdpa(query, key, value, bias, False, scoring).masked_fill(is_empty, 0), None
     if scoring.slopes is not None and distance is not None:
