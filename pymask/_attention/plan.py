@@ -122,6 +122,9 @@ def plan(request: Request, batch: int, heads: int, size: int, style: Style) -> P
         if work * (1 if kv_len < 2 * q_len else 4) < _CALLS_WORTH_A_SURVEY * costs.call:
             return _one_call(q_len, range(kv_len), MASKED)
 
+    if q_len <= costs.line_rows and kv_len <= costs.narrowest_gap:  # however many samples there are
+        return _one_call(q_len, range(kv_len), MASKED)
+
     table = _survey(request, costs)
     split, chosen = _TOGETHER, _tiler(request, batch, heads, size, costs, style, _TOGETHER)
     best = [chosen.bands(_lines(table, split)[0])]
@@ -157,6 +160,8 @@ def _tiler(
     samples, mask_heads, q_len, _ = request.geometry.shape()
     planes = (1 if split.by_sample else samples) * (1 if split.by_head else mask_heads)
     width = (1 if split.by_sample else batch) * (heads // mask_heads if split.by_head else heads)
+    if style is FUSED:  # the kernel is quickest on tall tiles, so a few planes each get the whole budget
+        planes = ceil_div(planes, 8)
     return _Tiler(
         q_len, costs, style, costs.call / (width * max(size, 1)), width if style is SCORED else planes
     )
@@ -239,7 +244,7 @@ class _Tiler(NamedTuple):
     costs: Costs
     style: Style
     call: float
-    planes: int  # how many numbers a piece holds for each cell
+    planes: int  # how many times each cell counts against the budget
 
     def row_cost(self, rows: int) -> int:
         return rows + min(self.costs.extra_rows, _ROWS_TO_READ_A_KEY * rows)
