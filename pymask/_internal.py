@@ -6,7 +6,7 @@ from ._backends.binding import Device, bind
 from ._backends.native import all_nonzero
 from ._backends.request import Request
 from ._core.checks import FLOATS
-from ._core.expression import AllOf
+from ._core.expression import all_of
 from ._core.operands import ATTENTION_MASK, INTEGERS, Operand
 from ._core.pattern import Formula
 from ._core.tracing import PLAIN, PORTABLE, TRACED, has_values, is_capturing, larger, mode_for, surely
@@ -22,7 +22,6 @@ __all__ = [
     "PLAIN",
     "PORTABLE",
     "TRACED",
-    "AllOf",
     "Attender",
     "Causal",
     "Device",
@@ -32,6 +31,7 @@ __all__ = [
     "Request",
     "Scoring",
     "all_nonzero",
+    "all_of",
     "bind",
     "has_values",
     "is_capturing",

@@ -12,11 +12,11 @@ from torch.compiler import is_dynamo_compiling
 
 from ._backends.binding import Device, Offset, bind
 from ._compat import teach_dynamo_to_invert
-from ._core.checks import describe
+from ._core.checks import MAX_PATTERNS, describe
 from ._core.expression import AllOf, AnyOf, Branch, ByHead, Not, joined, map_leaves, negated
 from ._core.operands import POSITIONS, Operand, TensorLike, operand
 from ._core.optional import axes, flex_attention
-from ._core.pattern import Formula, Pattern, Placed, map_operands, text, within_limit
+from ._core.pattern import Formula, Pattern, Placed, map_operands, size_within_limit, text
 from ._outputs import block_mask, dense, pictures, sdpa, varlen
 
 
@@ -29,30 +29,36 @@ class Mask:
     defaults to that of the tensors given, and `backend` is "auto", "native" or "python".
     """
 
-    __slots__ = ("_formula",)
+    __slots__ = ("_formula", "_size")
 
-    def __init__(self, _formula: Formula, /) -> None:
-        if not isinstance(_formula, (Pattern, Branch)):
+    def __init__(self, _formula: Formula, _size: int = 0, /) -> None:
+        """`_size` is no less than the patterns of any head. Without it they are counted."""
+        if isinstance(_formula, Pattern):
+            _size = 1
+        elif not isinstance(_formula, Branch):
             raise TypeError(f"build a Mask with a pattern such as pymask.causal(), got {describe(_formula)}")
-        self._formula = _formula
+        elif not 0 < _size <= MAX_PATTERNS:
+            _size = size_within_limit(_formula)
+        self._formula: Formula = _formula
+        self._size = _size
         if is_dynamo_compiling():
             teach_dynamo_to_invert()
 
     def __and__(self, other: "Mask") -> "Mask":
         if not isinstance(other, Mask):
             raise _not_a_mask(other)
-        return Mask(within_limit(joined(AllOf, (self._formula, other._formula))))
+        return Mask(joined(AllOf, (self._formula, other._formula)), self._size + other._size)
 
     def __or__(self, other: "Mask") -> "Mask":
         if not isinstance(other, Mask):
             raise _not_a_mask(other)
-        return Mask(within_limit(joined(AnyOf, (self._formula, other._formula))))
+        return Mask(joined(AnyOf, (self._formula, other._formula)), self._size + other._size)
 
     # Older dynamo does not derive these.
     __iand__, __ior__ = __and__, __or__
 
     def __invert__(self) -> "Mask":
-        return Mask(negated(self._formula))
+        return Mask(negated(self._formula), self._size)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a Mask has no truth value. Combine masks with &, | and ~, not `and`, `or` and `not`")

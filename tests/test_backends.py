@@ -14,6 +14,7 @@ from hypothesis import given
 import pymask as pm
 from pymask._backends import extension, ops, reference
 from pymask._core import wire
+from pymask._core.tracing import PLAIN
 
 
 def run(script):
@@ -56,9 +57,9 @@ def test_a_misspelt_variable_is_an_error(monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_other_devices_fall_back_silently(monkeypatch):
     monkeypatch.delenv("PYMASK_BACKEND")
-    assert not extension.uses_native("auto", torch.device("mps"), False)
+    assert not extension.uses_native("auto", torch.device("mps"), PLAIN)
     with pytest.raises(RuntimeError, match="no native kernels for mps"):
-        extension.uses_native("native", torch.device("mps"), False)
+        extension.uses_native("native", torch.device("mps"), PLAIN)
 
 
 def test_without_the_extension_it_warns_once_and_is_right():
@@ -97,7 +98,7 @@ def test_the_warning_gives_the_cause_of_an_unusable_gpu(monkeypatch, owner, name
     monkeypatch.setattr(extension, "_working_gpus", set())
     monkeypatch.setattr(owner, name, value)
     with pytest.warns(RuntimeWarning, match=cause):
-        assert not extension.uses_native("auto", torch.device("cuda:0"), False)
+        assert not extension.uses_native("auto", torch.device("cuda:0"), PLAIN)
 
 
 def test_python_and_the_kernels_number_their_enums_alike():
@@ -151,3 +152,11 @@ print(len(hidden) > 10, cells, pm.padding(valid).to_varlen(2).max_seqlen)
 """
     )
     assert result.stdout == "True {(0, 0, 0, 1, 1, 0, 1, 1)} 2\n"
+
+
+def test_masks_that_share_their_code_keep_their_own_tensors():
+    first, second = torch.tensor([1, 1, 0]), torch.tensor([0, 1, 1])
+    for one, other in ((first, first), (first, second), (second, first), (second, second)):
+        for dtype in (torch.int64, torch.float8_e4m3fnuz, torch.float32):
+            mask = pm.padding(one.to(dtype)) & pm.causal() & pm.padding(other.to(dtype))
+            assert torch.equal(mask.to_dense(1, 3).flatten(), (one & other).bool())

@@ -38,14 +38,18 @@ uint64_t pack_flags(const char* entries, Bits magnitude) {
   }
 #endif
   // Padding comes in long runs, and this test for one is vectorised.
+  typedef uint64_t Vector __attribute__((vector_size(32)));
   const uint64_t repeated = read<Bits>(entries) * (UINT64_MAX / Bits(-1));
-  uint64_t differences = 0;
-#pragma GCC unroll 4
-  for (size_t byte = 0; byte < kWordKeys * sizeof(Bits); byte += 8) {
-    differences |= read<uint64_t>(entries + byte) ^ repeated;
+  Vector differences{};
+#pragma GCC unroll 16
+  for (size_t byte = 0; byte < kWordKeys * sizeof(Bits); byte += sizeof(Vector)) {
+    Vector some;
+    std::memcpy(&some, entries + byte, sizeof(Vector));
+    differences |= some ^ repeated;
   }
-  if (!differences) return repeated & magnitude ? UINT64_MAX : 0;
-  for (int i = 0; i < kWordKeys; ++i) {
+  if (!(differences[0] | differences[1] | differences[2] | differences[3]))
+    return repeated & magnitude ? UINT64_MAX : 0;
+  for (uint64_t i = 0; i < kWordKeys; ++i) {
     bits |= uint64_t((read<Bits>(entries + i * sizeof(Bits)) & magnitude) != 0) << i;
   }
   return bits;
@@ -63,7 +67,9 @@ void read_flags(const Flags flags, int64_t first, int64_t count, const Take& tak
     for (int64_t start = 0; start < count; start += kWordKeys) {
       const int64_t begin = greater(start, held.begin), end = lesser(start + kWordKeys, held.end);
       uint64_t bits = 0;
-      if (packs && begin < end) {
+      if (packs && end - begin == kWordKeys) {
+        bits = pack_flags(flags.start + (first + begin) * sizeof(Bits), magnitude);
+      } else if (packs && begin < end) {
         // Near the end of the line, this reads 64 entries that include the wanted ones.
         const int64_t from = lesser(first + begin, flags.length - kWordKeys);
         bits = pack_flags(flags.start + from * sizeof(Bits), magnitude) >> (first + begin - from);

@@ -32,7 +32,10 @@ void for_each_piece(int64_t planes, int64_t items, int64_t item_bytes, const Bod
   const int64_t grain = ceil_div(kBytesWorthAThread, greater<int64_t>(item_bytes, 1));
   loops::parallel_for(planes * items, grain, [&](int64_t begin, int64_t end) {
     vectorised([&] {
+      int64_t work = 0;
       for (int64_t plane = begin / items; plane * items < end; ++plane) {
+        work += greater<int64_t>(items * item_bytes, 64);
+        if (work >= loops::kWorkBetweenPolls) loops::poll(), work = 0;
         const int64_t first = plane * items;
         body(plane, Span{greater(begin, first) - first, lesser(end - first, items)});
       }

@@ -60,14 +60,13 @@ struct OpenKeys {
 
 template <class Open>
 void produce_band(const Geometry& geometry, const Plane& plane, Span rows, const Open& open) {
-  constexpr int64_t kCellsBetweenPolls = 1 << 20;
   const OpenKeys keys(plane, geometry.columns);
   const Band band = plane.formula->band;
   const int64_t columns = geometry.columns.length;
   const int64_t first = geometry.columns.token(plane.sample, 0).position;
-  int64_t cells = kCellsBetweenPolls;
+  int64_t cells = 0;
   for (int64_t row = rows.begin; row < rows.end; ++row, cells += columns + kWordKeys) {
-    if (cells >= kCellsBetweenPolls) loops::poll(), cells = 0;
+    if (cells >= loops::kWorkBetweenPolls) loops::poll(), cells = 0;
     auto sink = open(row);
     const int64_t query = geometry.rows.token(plane.sample, row).position;
     const Span window = overlap(around(query, band.left, band.right), first, columns);

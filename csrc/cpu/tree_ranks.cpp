@@ -7,10 +7,7 @@ namespace pymask::cpu {
 
 void tree_ranks(const TreeJob& job) {
   const int64_t bytes = int64_t(job.parents.length) * kTreeItems * sizeof(int64_t);
-  for_each_piece(job.samples, 1, bytes, [&](int64_t sample, Span) {
-    loops::poll();
-    rank_tree(job, sample);
-  });
+  for_each_piece(job.samples, 1, bytes, [&](int64_t sample, Span) { rank_tree(job, sample); });
 }
 
 }  // namespace pymask::cpu

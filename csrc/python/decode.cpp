@@ -55,6 +55,7 @@ class Decoder {
  public:
   Decoder(const Encoded& encoded, const std::vector<Tensor>& inputs, Span samples, Span heads)
       : code_(encoded.code), inputs_(inputs), samples_(samples), heads_(heads) {
+    steps.reserve(encoded.code.size() / 3);
     for (int64_t left = code_.next("a number of formulas", 1, kMaxLength); left > 0; --left) {
       read_formula();
     }

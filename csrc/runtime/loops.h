@@ -14,5 +14,7 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 
 // A body calls this between pieces of work. It throws once the loop has been stopped.
 void poll();
+// A poll reads the clock, which is nothing beside this many cells or bytes.
+constexpr int64_t kWorkBetweenPolls = 1 << 20;
 
 }  // namespace pymask::loops

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import MAX_OFFSET, describe, integer, length
-from .._core.expression import Branch, ByHead
+from .._core.expression import ByHead
 from .._core.geometry import CPU, Axis, Geometry
 from .._core.operands import (
     KV_INDICES,
@@ -20,7 +20,7 @@ from .._core.operands import (
     is_array,
     operand,
 )
-from .._core.pattern import Formula
+from .._core.pattern import Formula, Pattern
 from .._core.tracing import PLAIN, PORTABLE, TRACED, has_values, is_capturing, mode_for
 from .._core.wire import LISTED, SHIFTED
 from . import extension, native, reference
@@ -52,19 +52,24 @@ def bind(
     """
     rows, columns = _axes(length("q_len", q_len), kv_len, q_offset, q_indices, kv_offset, kv_indices)
     operands: list[Operand] = []
-    heads = _gather(formula, operands, 1)
+    heads = _gather((formula,), operands, 1)
     if columns.places is not None:
         operands.append(columns.places)
     if rows.places is not None and rows.places is not columns.places:
         operands.append(rows.places)
 
-    target = _target_device(operands, device, beside)
+    target, placer = _target_device(operands, device, beside)
     tensors = [] if beside is None else [beside[1]]
     batch, owner, must_move = 1, "", False
     for held in operands:
         tensor, role = held.tensor, held.role
         tensors.append(tensor)
-        must_move = must_move or tensor.device != target
+        if tensor.device != target:
+            if placer and not held.portable:
+                raise ValueError(
+                    f"{role.name} must be on the device of {placer}, {target}, got {tensor.device}"
+                )
+            must_move = True
         shape = tensor.shape
         if len(shape) >= role.batched_from and shape[0] != 1:
             if owner and shape[0] != batch:
@@ -78,9 +83,9 @@ def bind(
             _check_reach(role, shape[-1], rows, columns)
 
     mode = mode_for(tensors)
-    if target == _META and mode is not PORTABLE:
+    if mode is not PORTABLE and target == _META:
         mode = TRACED
-    chosen: Backend = native if extension.uses_native(backend, target, mode is PORTABLE) else reference
+    chosen: Backend = native if extension.uses_native(backend, target, mode) else reference
     if not trusted and has_values(mode):
         for held in operands:
             check_values(held, scan_natively=chosen is native and mode is PLAIN)
@@ -124,14 +129,16 @@ def _listed(role: Role, count_name: str, count: int | None, indices: object) -> 
     return Axis(shape[-1] if count is None else count, 0, LISTED, places)
 
 
-def _gather(formula: Formula, operands: list[Operand], heads: int) -> int:
-    """Adds the formula's operands to the list, and returns its number of heads."""
-    if not isinstance(formula, Branch):
-        operands += formula.operands
-        return heads
-    for part in formula.parts:
-        heads = _gather(part, operands, heads)
-    return _shared_heads(heads, len(formula.choices), "per_head") if isinstance(formula, ByHead) else heads
+def _gather(parts: tuple[Formula, ...], operands: list[Operand], heads: int) -> int:
+    """Adds the parts' operands to the list, and returns their number of heads."""
+    for part in parts:
+        if isinstance(part, Pattern):
+            operands += part.operands
+        else:
+            heads = _gather(part.parts, operands, heads)
+            if isinstance(part, ByHead):
+                heads = _shared_heads(heads, len(part.choices), "per_head")
+    return heads
 
 
 def _shared_heads(heads: int, given: int, name: str) -> int:
@@ -161,32 +168,21 @@ def check_values(held: Operand, scan_natively: bool = False, always: bool = Fals
     check(held.role.name, tensor)
 
 
-def _require_device(operands: list[Operand], device: torch.device, owner: str) -> None:
-    for held in operands:
-        if not held.portable and held.tensor.device != device:
-            raise ValueError(
-                f"{held.role.name} must be on the device of {owner}, {device}, got {held.tensor.device}"
-            )
-
-
 def _target_device(
     operands: list[Operand], device: object, beside: tuple[str, Tensor] | None
-) -> torch.device:
+) -> tuple[torch.device, str]:
+    """The device, and the argument that set it, unless that is `device` and tensors are to be copied."""
     if device is not None:
         target = _concrete_device(device)
         if beside is not None and beside[1].device != target:
             raise ValueError(f"device must be that of {beside[0]}, {beside[1].device}, got {target}")
-        return target
+        return target, ""
     if beside is not None:
-        target = beside[1].device
-        _require_device(operands, target, beside[0])
-        return target
+        return beside[1].device, beside[0]
     for held in operands:
         if not held.portable:
-            target = held.tensor.device
-            _require_device(operands, target, held.role.name)
-            return target
-    return torch.empty(0).device
+            return held.tensor.device, held.role.name
+    return torch.empty(0).device, ""
 
 
 def _concrete_device(device: object) -> torch.device:

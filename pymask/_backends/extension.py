@@ -10,6 +10,7 @@ import torch
 from .._compat import constant_when_compiled, is_in_bad_fork
 from .._core.checks import describe
 from .._core.geometry import CPU
+from .._core.tracing import PLAIN, PORTABLE, Mode
 from .._version import __version__
 
 _BACKENDS = ("auto", "native", "python")
@@ -40,14 +41,16 @@ def build_info() -> dict[str, Any]:
     return {"version": __version__, "native": not import_problem, "cuda": bool(archs), "cuda_archs": archs}
 
 
-def uses_native(backend: object, device: torch.device, aten_only: bool) -> bool:
+def uses_native(backend: object, device: torch.device, mode: Mode) -> bool:
     if not isinstance(backend, str):
         raise TypeError(f"backend must be one of {_BACKENDS}, got {describe(backend)}")
     name = "backend"
     if backend == "auto":
-        if aten_only:
+        if mode is PORTABLE:
             return False
-        name, backend = "PYMASK_BACKEND", os.environ.get("PYMASK_BACKEND") or "auto"
+        # os.environ takes a twentieth of a decode step to find nothing.
+        setting = kernels.setting if mode is PLAIN and not import_problem else os.environ.get
+        name, backend = "PYMASK_BACKEND", setting("PYMASK_BACKEND") or "auto"
     if backend not in _BACKENDS:
         raise ValueError(f"{name} must be one of {_BACKENDS}, got {backend!r}")
     if backend == "python":

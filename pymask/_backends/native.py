@@ -1,22 +1,27 @@
 """The outputs from the kernels, which run the lowered program."""
 
 import sys
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from .._core.expression import AllOf
+from .._core.expression import AllOf, factors
 from .._core.geometry import START, Axis, Geometry, Origin
 from .._core.operands import INTEGERS, KV_INDICES, Q_INDICES, Operand, Role
-from .._core.pattern import Formula
-from .._core.program import Program
+from .._core.pattern import Formula, Pattern
+from .._core.program import Program, encode
 from .._core.tracing import PLAIN
+from .._core.wire import LISTED
 from . import extension, ops
 from .request import Request, Shape
 
 Placed = tuple[list[Tensor], list[int], list[int], Tensor | None, Tensor | None]
 # Stands for the formula of a request that has only its program.
 RESTORED: Formula = AllOf(())
+
+_MOST_KNOWN = 256
+_known_code: dict[Hashable, list[int]] = {}
 
 
 def rank_tree(parents: Tensor) -> Tensor:
@@ -27,11 +32,31 @@ def rank_tree(parents: Tensor) -> Tensor:
     return ranks
 
 
+def _program(request: Request) -> Program:
+    if request.geometry.mode is not PLAIN or request.geometry.columns.placing == LISTED:
+        return encode(request.lowered(), rank_tree)
+    recipes: tuple[Hashable, ...] = ()
+    tensors = []
+    for part in factors(request.formula):
+        if not isinstance(part, Pattern) or part.recipe is None:
+            return encode(request.lowered(), rank_tree)
+        recipes += (part.recipe,)
+        for held in part.operands:
+            tensors.append(held.tensor)
+    code = _known_code.get(recipes)
+    if code is not None:
+        return Program(tensors, code)
+    program = encode(request.lowered(), rank_tree)
+    if list(map(id, program.tensors)) == list(map(id, tensors)) and len(_known_code) < _MOST_KNOWN:
+        _known_code[recipes] = program.code
+    return program
+
+
 def placed(request: Request, origin: Origin) -> Placed:
     """The arguments that ops.PLACED_PROGRAM names."""
     geometry, program = request.geometry, request.program
     if program is None:
-        program = request.program = Program(request.lowered(), geometry.heads != 1, rank_tree)
+        program = request.program = _program(request)
     rows, columns = geometry.rows, geometry.columns
     sample, head, row, column = origin
     return (

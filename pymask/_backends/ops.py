@@ -1,6 +1,7 @@
 """Registers the kernels as torch.ops.pymask.*. Each op fills outputs that its caller allocated."""
 
 import functools
+import math
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +16,11 @@ _library = torch.library.Library("pymask", "DEF")
 
 
 @functools.lru_cache(maxsize=64)
-def _cell_bits(packed: bytes, dtype: torch.dtype) -> int:
-    """The value comes packed, since a cache would take -0.0 for 0.0."""
+def _cell_bits(hidden: float, sign: float, dtype: torch.dtype) -> int:
+    """Without `sign`, the cache would take -0.0 for 0.0."""
     if dtype not in FLOATS:
         return 0
-    value = hidden_value(struct.unpack("d", packed)[0], dtype)
+    value = hidden_value(hidden, dtype)
     if dtype is torch.float64:
         return int.from_bytes(struct.pack("<d", value), "little")
     single = struct.pack("<f", value)
@@ -42,7 +43,7 @@ def dense_kernel(
     is_new: bool,
 ) -> None:
     """The dense op without the dispatcher, which costs as much as a whole decode step."""
-    bits = _cell_bits(struct.pack("d", hidden), out.dtype)
+    bits = _cell_bits(hidden, math.copysign(1, hidden), out.dtype)
     extension.kernels.dense(out, tensors, code, geometry, row_places, column_places, bits, unmask, is_new)
 
 

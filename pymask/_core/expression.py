@@ -126,10 +126,12 @@ def for_head(node: Expression[_Own], head: int) -> Expression[_Own]:
 def split_heads(node: Expression[_Own]) -> tuple[list[Expression[_Own]], list[int]]:
     """The distinct expressions that the heads follow, and each head's index among them."""
     choosers = [below.choices for below in nodes(node) if isinstance(below, ByHead)]
+    if not choosers:
+        return [node], [0]
     distinct: list[Expression[_Own]] = []
     known: list[list[int]] = []
     indices = []
-    for head in range(max([len(choices) for choices in choosers] + [1])):
+    for head in range(len(choosers[0])):
         chosen = [choices[head] for choices in choosers]
         if chosen not in known:
             known.append(chosen)

@@ -1,7 +1,7 @@
 """What every pattern provides, and what can be done with a formula of patterns."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -26,12 +26,12 @@ class Pattern:
     name: ClassVar[str]
     parameters: ClassVar[tuple[str, ...]] = ()
     operands: tuple[Operand, ...] = ()
-
-    def __init__(self) -> None:
-        pass
+    # Optional: all that decides the lowering, where that uses the operands as they are and ignores the
+    # geometry. Masks of equal recipes share their code, which is a third of a decode step's time.
+    recipe: Hashable = None
 
     def __init_subclass__(cls) -> None:
-        cls.parameters = tuple(inspect.signature(cls.__init__).parameters)[1:]
+        cls.parameters = tuple(inspect.signature(cls).parameters)
 
     def define(self, geometry: Geometry) -> Rule:
         """The meaning, in plain torch. It never uses `lower`, so that each can test the other."""
@@ -120,14 +120,14 @@ def map_operands(formula: Formula, change: Callable[[Operand], Operand]) -> Form
     return map_leaves(formula, lambda pattern: pattern.with_operands(change))
 
 
-def within_limit(formula: Formula) -> Formula:
-    if len(leaves(formula)) > MAX_PATTERNS:
-        # Heads that do not fit together are refused when an output is asked for.
-        fit = len({len(node.choices) for node in nodes(formula) if isinstance(node, ByHead)}) <= 1
-        most = max(len(leaves(own)) for own in split_heads(formula)[0]) if fit else 0
-        if most > MAX_PATTERNS:
-            raise ValueError(f"a mask may combine at most {MAX_PATTERNS} patterns for each head, got {most}")
-    return formula
+def size_within_limit(formula: Formula) -> int:
+    """The most patterns that any head has."""
+    # Heads that do not fit together are refused when an output is asked for.
+    fit = len({len(node.choices) for node in nodes(formula) if isinstance(node, ByHead)}) <= 1
+    most = max(len(leaves(own)) for own in split_heads(formula)[0]) if fit else MAX_PATTERNS
+    if most > MAX_PATTERNS:
+        raise ValueError(f"a mask may combine at most {MAX_PATTERNS} patterns for each head, got {most}")
+    return most
 
 
 def are_same(one: object, other: object) -> bool:

@@ -1,6 +1,7 @@
 """Lowers a formula to primitives, and writes those as the steps that csrc/python/decode.cpp reads."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -31,16 +32,25 @@ def lower(formula: Formula, geometry: Geometry) -> Lowered:
     return lowered
 
 
+@dataclass(slots=True)
 class Program:
-    """Lowered primitives as a list of tensors, each held once, and a list of integers."""
+    """Lowered primitives as tensors, each held once, and integers. It is never changed."""
 
-    __slots__ = ("_rank_tree", "_trees", "code", "tensors")
+    tensors: list[Tensor]
+    code: list[int]
 
-    def __init__(self, lowered: Lowered, has_heads: bool, rank_tree: Callable[[Tensor], Tensor]) -> None:
+
+def encode(lowered: Lowered, rank_tree: Callable[[Tensor], Tensor]) -> Program:
+    writer = _Writer(lowered, rank_tree)
+    return Program(writer.tensors, writer.code)
+
+
+class _Writer:
+    def __init__(self, lowered: Lowered, rank_tree: Callable[[Tensor], Tensor]) -> None:
         self._rank_tree = rank_tree
         self._trees: list[tuple[Tensor, Tensor]] = []
         self.tensors: list[Tensor] = []
-        formulas, choices = split_heads(lowered) if has_heads else ([lowered], [0])
+        formulas, choices = split_heads(lowered)
         self.code = code = [len(formulas)]
         for formula in formulas:
             count_at = len(code)
@@ -85,9 +95,7 @@ class Program:
                 if field.tensor is not None:
                     code.append(self._index(field.tensor))
             else:
-                code.append(
-                    self._index(field) if type(field) is not int and isinstance(field, Tensor) else field
-                )
+                code.append(self._index(field) if isinstance(field, Tensor) else field)
 
     def _index(self, tensor: Tensor) -> int:
         for index, held in enumerate(self.tensors):

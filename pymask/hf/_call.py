@@ -8,7 +8,7 @@ from torch import Tensor
 
 import pymask
 
-from .._internal import ATTENTION_MASK, AllOf, Causal, Device, Formula, Operand, Padding, Request, bind
+from .._internal import ATTENTION_MASK, Causal, Device, Formula, Operand, Padding, Request, all_of, bind
 from ._recover import recover
 from ._stock import Stock
 from ._symbols import KEY, QUERY, SAMPLE
@@ -30,7 +30,7 @@ class Call:
     def request(self) -> Request:
         formula = self.pattern
         if self.valid is not None:
-            formula = AllOf((formula, Padding(Operand(ATTENTION_MASK, self.valid))))
+            formula = all_of(formula, Padding(Operand(ATTENTION_MASK, self.valid)))
         placing = self.q_offset, self.q_indices, self.kv_offset
         return bind(formula, self.q_len, self.kv_len, *placing, None, self.device, trusted=True)
 
