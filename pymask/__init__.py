@@ -1,20 +1,25 @@
 """Attention masks for PyTorch: describe one once, and get every form that a kernel wants."""
 
-from . import hf, legacy, testing
+from . import flex, hf, legacy, testing
 from ._api.attention import attention
 from ._api.functions import causal_mask, padding_mask
 from ._backends.extension import build_info
 from ._mask import Mask
+from ._outputs.rows import Intervals
 from ._outputs.varlen import Varlen
 from ._patterns.documents import documents, groups
+from ._patterns.functions.pattern import from_mask_mod
+from ._patterns.grids import neighborhood
 from ._patterns.heads import per_head
-from ._patterns.padding import padding, prefix
+from ._patterns.padding import padding, prefix, query_padding
 from ._patterns.periodic import block_causal, chunked, dilated
-from ._patterns.trees import tree
+from ._patterns.tables import from_dense, key_ranges, selected
+from ._patterns.trees import tree, tree_positions
 from ._patterns.windows import causal, full, sliding_window, window
 from ._version import __version__ as __version__
 
 __all__ = [
+    "Intervals",
     "Mask",
     "Varlen",
     "attention",
@@ -25,17 +30,25 @@ __all__ = [
     "chunked",
     "dilated",
     "documents",
+    "flex",
+    "from_dense",
+    "from_mask_mod",
     "full",
     "groups",
     "hf",
+    "key_ranges",
     "legacy",
+    "neighborhood",
     "padding",
     "padding_mask",
     "per_head",
     "prefix",
+    "query_padding",
+    "selected",
     "sliding_window",
     "testing",
     "tree",
+    "tree_positions",
     "window",
 ]
 

@@ -5,6 +5,7 @@ be slower but is never wrong, and importing this module cannot fail.
 """
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -149,6 +150,49 @@ def compile_errors() -> tuple[type[Exception], ...]:
     """What torch.compile raises when it, and not the compiled code, fails."""
     names = "TorchDynamoException", "FailOnRecompileLimitHit"
     return tuple(filter(None, (_load("torch._dynamo.exc", name) for name in names)))
+
+
+def flex_indexing() -> contextlib.AbstractContextManager[object] | None:
+    """The mode under which torch runs a mask_mod, which changes what some indexing means."""
+    mode = _load("torch._dynamo._trace_wrapped_higher_order_op", "TransformGetItemToIndex")
+    return None if mode is None else mode()
+
+
+def mark_static(tensor: Tensor) -> None:
+    """Keeps torch.compile from making the tensor's sizes symbolic."""
+    mark = _load("torch._dynamo", "mark_static")
+    if mark is not None:
+        mark(tensor)
+
+
+def add_write_order(block_mask: Any, kv_order: bool) -> None:
+    """What `create_block_mask(compute_dq_write_order=True)` adds to a BlockMask."""
+    compute = _load("torch.nn.attention.flex_attention", "_compute_dq_write_order_from_block_mask")
+    if compute is None:
+        raise RuntimeError(f"pymask does not know how torch {torch.__version__} computes dq_write_order")
+    block_mask.dq_write_order, block_mask.dq_write_order_full = compute(block_mask, dq_kv_order=kv_order)
+    block_mask.dq_kv_order_spt = kv_order
+
+
+def teach_block_masks_to_move(move: Callable[[Any, Any], Any]) -> None:
+    """`BlockMask.to` leaves a mask_mod's tensors behind. After this, it takes `move(mask_mod, device)`.
+
+    A subclass would be lost in every copy that torch makes, and unknown to pytrees.
+    """
+    from torch.nn.attention.flex_attention import BlockMask
+
+    plain = BlockMask.to
+    if getattr(plain, "move", None) is move:
+        return
+
+    @functools.wraps(plain)
+    def to(self: Any, device: Any, *arguments: Any, **options: Any) -> Any:
+        moved = plain(self, device, *arguments, **options)
+        moved.mask_mod = move(moved.mask_mod, device)
+        return moved
+
+    to.move = move  # type: ignore[attr-defined]
+    BlockMask.to = to  # type: ignore[method-assign]
 
 
 # With this as its __torch_function__, a tensor subclass is seen only by __torch_dispatch__.

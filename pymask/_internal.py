@@ -7,20 +7,26 @@ from ._backends.native import all_nonzero
 from ._backends.request import Request
 from ._core.checks import FLOATS
 from ._core.expression import all_of
-from ._core.operands import ATTENTION_MASK, INTEGERS, Operand
+from ._core.operands import ATTENTION_MASK, Operand
+from ._core.optional import flex_attention
 from ._core.pattern import Formula
-from ._core.tracing import PLAIN, PORTABLE, TRACED, has_values, is_capturing, larger, mode_for, surely
+from ._core.tracing import PLAIN, PORTABLE, TRACED, has_values, is_capturing, mode_for
 from ._outputs.block_mask import to_block_mask
 from ._outputs.dense import write
+from ._outputs.scripts import load_mask_mod
+from ._patterns.functions.pattern import SplitFunction
+from ._patterns.functions.sides import KEY, QUERY, SAMPLE
 from ._patterns.padding import Padding
 from ._patterns.windows import Causal
 
 __all__ = [
     "ATTENTION_MASK",
     "FLOATS",
-    "INTEGERS",
+    "KEY",
     "PLAIN",
     "PORTABLE",
+    "QUERY",
+    "SAMPLE",
     "TRACED",
     "Attender",
     "Causal",
@@ -30,14 +36,15 @@ __all__ = [
     "Padding",
     "Request",
     "Scoring",
+    "SplitFunction",
     "all_nonzero",
     "all_of",
     "bind",
+    "flex_attention",
     "has_values",
     "is_capturing",
-    "larger",
+    "load_mask_mod",
     "mode_for",
-    "surely",
     "to_block_mask",
     "write",
 ]

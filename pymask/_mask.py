@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._backends.binding import Device, Offset, bind
+from ._backends.binding import Device, Offset, bind, concrete_device
 from ._compat import teach_dynamo_to_invert
 from ._core.checks import MAX_PATTERNS, describe
 from ._core.expression import AllOf, AnyOf, Branch, ByHead, Not, joined, map_leaves, negated
 from ._core.operands import POSITIONS, Operand, TensorLike, operand
 from ._core.optional import axes, flex_attention
 from ._core.pattern import Formula, Pattern, Placed, map_operands, size_within_limit, text
-from ._outputs import block_mask, dense, pictures, sdpa, varlen
+from ._outputs import block_mask, dense, mha, pictures, rows, sdpa, varlen
 
 
 class Mask:
@@ -99,6 +99,13 @@ class Mask:
         held = operand(POSITIONS, positions)
         return Mask(map_leaves(self._formula, lambda pattern: pattern.at(held)))
 
+    def to(self, device: torch.device | str | int) -> "Mask":
+        """The same mask with its tensors on `device`. Those that a function captured do not move."""
+        target = concrete_device(device)
+        return Mask(
+            map_operands(self._formula, lambda held: Operand(held.role, held.to(target).tensor)), self._size
+        )
+
     def to_dense(
         self,
         q_len: int,
@@ -125,7 +132,18 @@ class Mask:
             dense.check_out(out)
         beside = None if out is None else ("out", out)
         request = bind(
-            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend, beside
+            self._formula,
+            q_len,
+            kv_len,
+            q_offset,
+            q_indices,
+            kv_offset,
+            kv_indices,
+            device,
+            backend,
+            beside,
+            False,
+            batch_size,
         )
         return dense.to_dense(request, dtype, fill, unmask_empty_rows, batch_size, out)
 
@@ -164,12 +182,84 @@ class Mask:
         device: Device = None,
         backend: str = "auto",
         block_size: int | tuple[int, int] = 128,
+        **options: Any,
     ) -> "flex_attention.BlockMask":
-        """A FlexAttention BlockMask equal to `create_block_mask`'s, without the dense mask."""
+        """A FlexAttention BlockMask equal to `create_block_mask`'s, without the dense mask.
+
+        `options` are those of the installed `create_block_mask`, such as `separate_full_blocks`. The result
+        can be pickled, and its `to` moves all that its `mask_mod` reads.
+        """
         request = bind(
             self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend
         )
-        return block_mask.to_block_mask(request, block_size)
+        return block_mask.to_block_mask(request, block_size, options)
+
+    def to_mha(
+        self,
+        q_len: int,
+        kv_len: int | None = None,
+        *,
+        q_offset: Offset | None = None,
+        q_indices: TensorLike | None = None,
+        kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
+        device: Device = None,
+        backend: str = "auto",
+        num_heads: int,
+        batch_size: int | None = None,
+    ) -> Tensor:
+        """The `attn_mask` of `nn.MultiheadAttention` and `nn.Transformer*`, in which **True hides**.
+
+        It is `[Q, K]` if nothing varies, and otherwise `[B * num_heads, Q, K]`. Rows with no key are
+        opened, so that no NaN arises.
+        """
+        request = bind(
+            self._formula,
+            q_len,
+            kv_len,
+            q_offset,
+            q_indices,
+            kv_offset,
+            kv_indices,
+            device,
+            backend,
+            batch_size=batch_size,
+        )
+        return mha.to_mha(request, num_heads, batch_size)
+
+    def to_intervals(
+        self,
+        q_len: int,
+        kv_len: int | None = None,
+        *,
+        q_offset: Offset | None = None,
+        q_indices: TensorLike | None = None,
+        kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
+        device: Device = None,
+        backend: str = "auto",
+    ) -> rows.Intervals:
+        """Each row's runs of seen columns, without the dense mask. Counting them syncs a GPU."""
+        return rows.to_intervals(
+            bind(self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        )
+
+    def count(
+        self,
+        q_len: int,
+        kv_len: int | None = None,
+        *,
+        q_offset: Offset | None = None,
+        q_indices: TensorLike | None = None,
+        kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
+        device: Device = None,
+        backend: str = "auto",
+    ) -> Tensor:
+        """How many keys each row sees, as int64 `[B, H, Q]`, without the dense mask."""
+        return rows.count(
+            bind(self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        )
 
     def to_varlen(
         self, seq_len: int, *, batch_size: int | None = None, device: Device = None

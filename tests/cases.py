@@ -1,6 +1,8 @@
 """Random masks and geometries, each with an answer worked out in plain Python integers."""
 
+import functools
 import itertools
+import math
 import random
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +20,16 @@ VALID_DTYPES = [*DTYPES, *SIGNED, torch.uint8, torch.int8]
 KINDS = (
     *("full", "causal", "sliding_window", "window", "valid", "lengths", "ids", "position_ids", "cu_seqlens"),
     *("groups", "chunked", "block_causal", "prefix", "dilated", "tree"),
+    *(
+        "neighborhood",
+        "key_ranges",
+        "selected",
+        "from_dense",
+        "query_padding",
+        "query_ids",
+        "document_lengths",
+    ),
+    *("seq_len", "mask_mod", "opaque"),
 )
 TABLES = [
     f"{full}{side}_{part}"
@@ -25,6 +37,11 @@ TABLES = [
     for side in ("kv", "q")
     for part in ("num_blocks", "indices")
 ]
+NATIVE_KINDS = tuple(kind for kind in KINDS if kind != "opaque")
+POSITIONAL = (
+    *("causal", "sliding_window", "window", "chunked", "block_causal", "prefix", "dilated", "neighborhood"),
+    *("mask_mod", "opaque"),
+)
 BAND_KINDS = ("causal", "sliding_window", "window", "valid", "lengths", "prefix")
 
 # Hypothesis draws a seed, since drawing each entry of each tensor would be most of the run.
@@ -79,13 +96,30 @@ class Case:
         return bind(self.mask._formula, **self.geometry, backend=backend)
 
 
-def random_case(rng, device="cpu", longest=70, shortest=0):
-    return _Generator(rng, device, longest, shortest).case()
+def random_case(rng, device="cpu", longest=70, shortest=0, kinds=KINDS):
+    return _Generator(rng, device, longest, shortest, kinds).case()
+
+
+def splittable(widths, b, h, q, k):
+    """This and the next work on ints too. They stand here so that they pickle."""
+    return (q % 64 - k % 64 <= widths[b][h]) & (k // 3 <= q // 3) | (k == 2)
+
+
+def unsplittable(widths, b, h, q, k):
+    return ((q % 64) * (k % 64) % 7 < widths[b][h]) & (k <= q) | (k == 2)
+
+
+def natten(x, y, n, w, s, d, causal):
+    u, v, m = x // d, y // d, -(-(n - x % d) // d)
+    if causal:
+        return y % d == x % d and max(min(u // s * s + s - 1, m - 1) - w + 1, 0) <= v <= u
+    low = min(max(min(u // s * s + s // 2, m - 1) - w // 2, 0), m - w)
+    return y % d == x % d and low <= v < low + w
 
 
 class _Generator:
-    def __init__(self, rng, device, longest, shortest):
-        self.rng, self.device = rng, device
+    def __init__(self, rng, device, longest, shortest, kinds):
+        self.rng, self.device, self.kinds = rng, device, kinds
         self.batch = rng.choice([1, 1, 2, 3])
         self.heads, self.has_heads = rng.choice([1, 1, 1, 2, 4]), False
         self.kv_len = rng.choice([shortest, 1, *(rng.randint(shortest, longest) for _ in range(14))])
@@ -103,6 +137,7 @@ class _Generator:
             geometry["kv_offset"], first_keys = self.per_sample(lambda: rng.randint(-3, 40))
         first_queries = [first + self.kv_len - q_len for first in first_keys]
         style = rng.choice(["default", "default", "default", "int", "tensor", "indices"])
+        self.is_aligned = style != "default" or q_len == self.kv_len
         if style == "int":
             geometry["q_offset"] = rng.choice([0, self.place()])
             first_queries = [geometry["q_offset"]] * batch
@@ -200,7 +235,7 @@ class _Generator:
         if self.heads > 1 and patterns < 5 and rng.random() < 0.2:
             mask, sees = self.per_head(lambda: self.formula(patterns, at))
         elif patterns == 1:
-            mask, sees = self.leaf(rng.choice(KINDS), at)
+            mask, sees = self.leaf(rng.choice(self.kinds), at)
         else:
             split = rng.choice([1, patterns - 1, rng.randint(1, patterns - 1)])
             (left, left_sees), (right, right_sees) = (
@@ -216,15 +251,7 @@ class _Generator:
 
     def leaf(self, kind, at):
         mask, sees = getattr(self, f"_{kind}")()
-        if at is None or kind not in (
-            "causal",
-            "sliding_window",
-            "window",
-            "chunked",
-            "block_causal",
-            "prefix",
-            "dilated",
-        ):
+        if at is None or kind not in POSITIONAL:
             return mask, sees
         if kind == "prefix":
             return mask, lambda c, q, k: self.has(k) and sees(c, None, at[c.sample][k])
@@ -309,12 +336,16 @@ class _Generator:
     def _tree(self):
         rng = self.rng
         start = rng.randint(0, self.tokens)
+        given, starts = start, [start] * self.batch
+        if rng.random() < 0.3:
+            given, starts = self.per_sample(lambda: rng.randint(0, self.tokens))
         count, chain = rng.choice([self.tokens - start, rng.randint(0, self.tokens)]), rng.choice([0, 0.7, 1])
         parents, rows = self.per_token(
             lambda: [i - 1 if rng.random() < chain else rng.randint(-1, i - 1) for i in range(count)]
         )
 
         def sees(c, q, k):
+            start = starts[c.sample]
             if q < start or k < start:
                 return k <= q < start + count
             node = q - start if q < start + count else -1
@@ -322,4 +353,111 @@ class _Generator:
                 node = rows[c.sample][node]
             return node == k - start
 
-        return pm.tree(parents, start=start), sees
+        return pm.tree(parents, start=given), sees
+
+    def _neighborhood(self):
+        rng, axes = self.rng, []
+        rank = rng.randint(1, 3)
+        for _ in range(rank):
+            n = rng.randint(1, round(self.tokens ** (1 / rank)) + 2)
+            d = rng.randint(1, min(n, 3))
+            w = rng.randint(1, n // d)
+            axes.append((n, w, rng.choice([1, rng.randint(1, w)]), d, rng.random() < 0.3))
+        shape, size, stride, dilation, causal = zip(*axes, strict=True)
+
+        def sees(c, q, k):
+            if not (0 <= q < math.prod(shape) and 0 <= k < math.prod(shape)):
+                return False
+            pitches = [math.prod(shape[i + 1 :]) for i in range(rank)]
+            return all(natten(q // p % a[0], k // p % a[0], *a) for p, a in zip(pitches, axes, strict=True))
+
+        return pm.neighborhood(shape, size, stride=stride, dilation=dilation, causal=causal), sees
+
+    def by_row(self, rows, items, make, dtypes=SIGNED):
+        """`[B, rows, items]` or `[B, H, rows, items]`, and a function that gives a cell's plane of it."""
+        batch, heads = self.rng.choice([1, self.batch]), self.rng.choice([1, self.heads])
+        self.has_heads |= heads > 1
+        values = [
+            [[[make() for _ in range(items)] for _ in range(rows)] for _ in range(heads)]
+            for _ in range(batch)
+        ]
+        tensor = torch.tensor(values, dtype=self.rng.choice(dtypes), device=self.device).reshape(
+            batch, heads, rows, items
+        )
+        tensor = tensor.mT.contiguous().mT if self.rng.random() < 0.3 else tensor
+        return tensor[:, 0] if heads == 1 else tensor, lambda c: values[c.sample % batch][c.head % heads]
+
+    def block_size(self):
+        return tuple(self.rng.choice([1, 1, 2, 7, 32, 70]) for _ in range(2))
+
+    def _key_ranges(self):
+        count = self.rng.choice([0, 1, 1, 1, 2, 11])
+        (start, starts), (end, ends) = (self.by_row(self.q_len, count, self.place) for _ in range(2))
+        if start.dim() != end.dim():
+            start, end = (tensor if tensor.dim() == 4 else tensor[:, None] for tensor in (start, end))
+        if count == 1 and start.dim() == 3:
+            start, end = start[..., 0], end[..., 0]
+        return pm.key_ranges(start, end), (
+            lambda c, q, k: any(a <= k < z for a, z in zip(starts(c)[c.row], ends(c)[c.row], strict=True))
+        )
+
+    def _selected(self):
+        (rows, columns), count = self.block_size(), self.rng.choice([0, 1, 3, 11])
+        indices, plane = self.by_row(-(-self.q_len // rows), count, lambda: self.place() // columns)
+        mask = pm.selected(indices, block_size=(rows, columns))
+        return mask, lambda c, q, k: k >= 0 and k // columns in plane(c)[c.row // rows]
+
+    def _from_dense(self):
+        (rows, columns), ones = self.block_size(), self.rng.choice([0.02, 0.5, 0.98])
+        shape = -(-self.q_len // rows), -(-self.kv_len // columns)
+        table, plane = self.by_row(*shape, lambda: self.rng.random() < ones, [torch.bool])
+        mask = pm.from_dense(table, block_size=(rows, columns))
+        return mask, lambda c, q, k: plane(c)[c.row // rows][c.column // columns]
+
+    def _query_padding(self):
+        real = self.rng.randint(0, self.q_len)
+        valid, rows = self.per_token(
+            lambda: [int(i < real or self.rng.random() < 0.1) for i in range(self.q_len)], VALID_DTYPES
+        )
+        return pm.query_padding(valid), lambda c, q, k: rows[c.sample][c.row] != 0
+
+    def _query_ids(self):
+        ids, rows = self.per_token(self.ids)
+        query_ids, queries = self.per_token(lambda: sorted(self.rng.choices([*rows[0], 0], k=self.q_len)))
+        return pm.documents(ids, query_ids=query_ids), (
+            lambda c, q, k: self.has(k) and queries[c.sample][c.row] == rows[c.sample][k]
+        )
+
+    def _document_lengths(self):
+        count = self.rng.randint(0, 5)
+        lengths, rows = self.per_token(lambda: [self.rng.randint(0, self.tokens // 2) for _ in range(count)])
+        ends = [list(itertools.accumulate(row, initial=0)) for row in rows]
+        return pm.documents(lengths=lengths), (
+            lambda c, q, k: any(a <= q < z and a <= k < z for a, z in itertools.pairwise(ends[c.sample]))
+        )
+
+    def _seq_len(self):
+        length, batch = self.tokens + self.rng.randint(1, 2), self.rng.choice([1, self.batch])
+        ends = sorted([0, batch * length, *(self.rng.randint(0, batch * length) for _ in range(5))])
+
+        def sees(c, q, k):
+            first = c.sample % batch * length
+            in_sample = 0 <= q < length and 0 <= k < length
+            return in_sample and any(
+                a <= first + q < z and a <= first + k < z for a, z in itertools.pairwise(ends)
+            )
+
+        return pm.documents(cu_seqlens=self.tensor(ends, torch.int32), seq_len=length), sees
+
+    def _mask_mod(self, function=splittable):
+        if not self.is_aligned:
+            return self._causal()
+        batch, heads = self.rng.choice([1, self.batch]), self.rng.choice([1, self.heads])
+        self.has_heads |= heads > 1
+        widths = [[self.rng.randint(0, 8) for _ in range(heads)] for _ in range(batch)]
+        own = functools.partial(function, torch.tensor(widths, device=self.device))
+        mask = pm.from_mask_mod(own, batch_size=batch, num_heads=heads)
+        return mask, lambda c, q, k: function(widths, c.sample % batch, c.head % heads, q, k)
+
+    def _opaque(self):
+        return self._mask_mod(unsplittable)

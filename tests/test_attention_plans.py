@@ -10,6 +10,7 @@ from hypothesis import given, settings
 
 import pymask as pm
 from pymask._attention import plan, survey
+from pymask._backends import native
 from pymask._backends.binding import bind
 
 
@@ -28,7 +29,8 @@ def test_the_survey_is_true_to_the_dense_mask(backend, rng):
         rng.choice([5, 16, 64]),
         rng.choice([1, 5, 70]),
     )
-    table, dense = survey.survey(case.request(backend), rows, gap), case.dense(backend="python")
+    request = case.request(backend)
+    table, dense = survey.survey(request, rows, gap), case.dense(backend="python")
     for records, plane in zip(table.flatten(0, 1).tolist(), dense.flatten(0, 1), strict=True):
         for (cells, core, core_end, is_triangle, _, *bounds), seen in zip(
             records, plane.split(rows), strict=True
@@ -40,7 +42,7 @@ def test_the_survey_is_true_to_the_dense_mask(backend, rng):
             assert set(used) <= set(itertools.chain(*spans))
             assert seen[:, core:core_end].all()
             assert cells <= seen.sum()
-            if backend == "native":
+            if request.backend is native:
                 assert cells == seen.sum()
                 assert all(span[0] in used and span[-1] in used for span in spans)
                 hull = seen[:, used[0] : used[-1] + 1] if used else seen

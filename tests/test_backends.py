@@ -14,6 +14,7 @@ from hypothesis import given
 import pymask as pm
 from pymask._backends import extension, ops, reference
 from pymask._core import wire
+from pymask._core.program import head_choices
 from pymask._core.tracing import PLAIN
 
 
@@ -126,7 +127,9 @@ def test_a_call_lowers_once_and_holds_each_tensor_once(monkeypatch):
     assert ops.tree_ranks.call_count == 1
     assert ops.dense_kernel.call_count > 1
     tensors, code = ops.dense_kernel.call_args.args[1:3]
-    assert (len(tensors), code[0]) == (2, 2), "the ranks and the positions, in two formulas"
+    assert (len(tensors), head_choices(code)) == (2, [0, 1, 0, 1]), (
+        "the ranks and the positions, in two formulas"
+    )
 
 
 def test_private_parts_of_torch_may_vanish():

@@ -24,7 +24,10 @@ def test_equals_create_block_mask(device, backend, rng):
     for name in TABLES:
         assert_same_bits(getattr(actual, name), getattr(expected, name))
         assert getattr(actual, name).is_contiguous()
-    past_the_end = create_mask(actual.mask_mod, case.batch, heads, q_len + 9, kv_len + 9, device)
+    whole_blocks = [
+        length + -length % size for length, size in zip(actual.seq_lengths, actual.BLOCK_SIZE, strict=True)
+    ]
+    past_the_end = create_mask(actual.mask_mod, case.batch, heads, *whole_blocks, device)
     assert torch.equal(past_the_end[:, :, :q_len, :kv_len], dense.expand(case.batch, -1, -1, -1))
 
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import torch
-from cases import DTYPES, INT64_MAX, INT64_MIN, TABLES, random_case, seeds
+from cases import DTYPES, INT64_MAX, INT64_MIN, NATIVE_KINDS, TABLES, random_case, seeds
 from hypothesis import given
 
 import pymask as pm
@@ -57,7 +57,7 @@ def junk(rng):
 
 def spoilt(rng, function, good):
     """The good arguments, but for one or two."""
-    names = list(inspect.signature(function).parameters)
+    names = [name for name in inspect.signature(function).parameters if name != "options"]
     return {**good, **{name: junk(rng) for name in rng.sample(names, min(len(names), rng.randint(1, 2)))}}
 
 
@@ -81,7 +81,16 @@ def test_both_backends_give_one_result_or_one_error(monkeypatch, rng):
         *((method, geometry) for method in (mask.to_dense, mask.to_sdpa, mask.to_block_mask, mask.draw)),
         (mask.to_varlen, {"seq_len": 3}),
         (mask.at, {}),
-        (pm.per_head, {}),
+        *((make, {}) for make in (pm.per_head, pm.query_padding, pm.from_mask_mod, mask.to)),
+        *((method, geometry) for method in (mask.count, mask.to_intervals)),
+        (mask.to_mha, {**geometry, "num_heads": 4}),
+        (pm.neighborhood, {"shape": (2, 2), "size": 1}),
+        (pm.key_ranges, {"start": ids, "end": ids + 2}),
+        (pm.selected, {"indices": ids[..., None]}),
+        (pm.from_dense, {"table": torch.eye(3).bool()}),
+        (pm.documents, {"ids": ids, "query_ids": ids}),
+        (pm.documents, {"cu_seqlens": [0, 2, 6], "seq_len": 3}),
+        (pm.tree_positions, {"parents": [-1, 0]}),
         *((make, {"size": 2}) for make in (pm.sliding_window, pm.chunked, pm.block_causal)),
         *((make, {}) for make in (pm.padding, pm.documents, pm.groups, pm.prefix, pm.dilated)),
         (pm.window, {"left": 1, "right": 1}),
@@ -92,7 +101,7 @@ def test_both_backends_give_one_result_or_one_error(monkeypatch, rng):
     ):
         arguments = spoilt(rng, function, good)
         if isinstance(arguments.get("device"), int):  # a GPU index, which torch judges
-            del arguments["device"]
+            arguments["device"] = "cpu"
         results = []
         for backend in ("native", "python"):
             monkeypatch.setenv("PYMASK_BACKEND", backend)
@@ -105,7 +114,7 @@ def test_both_backends_give_one_result_or_one_error(monkeypatch, rng):
 
 @given(seeds)
 def test_ops_stay_inside_their_outputs(kernel_device, rng):
-    case, device = random_case(rng, kernel_device, longest=40), kernel_device
+    case, device = random_case(rng, kernel_device, longest=40, kinds=NATIVE_KINDS), kernel_device
     good_tensors, good_code, good_geometry, *good_places = placed(case.request(), START)
     rows, columns, planes = case.geometry["q_len"], case.geometry["kv_len"], (case.batch, case.heads)
     arenas = []

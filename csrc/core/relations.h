@@ -84,18 +84,19 @@ PYMASK_SHARED Interval key_side(const Plane& plane, const Step& step, Token toke
   return only(key.value);
 }
 
-PYMASK_SHARED Interval segment_of(const View& boundaries, int64_t position) {
+PYMASK_SHARED Interval segment_of(const View& boundaries, int64_t sample, int64_t position) {
   int32_t passed = 0, end = boundaries.length;
   while (passed < end) {
     const int32_t middle = passed + (end - passed) / 2;
-    if (load(boundaries, 0, 0, middle) <= position) {
+    if (load(boundaries, sample, 0, middle) <= position) {
       passed = middle + 1;
     } else {
       end = middle;
     }
   }
   if (passed == 0 || passed == boundaries.length) return nothing();
-  return {load(boundaries, 0, 0, passed - 1), wrapping_add(load(boundaries, 0, 0, passed), -1)};
+  return {load(boundaries, sample, 0, passed - 1),
+          wrapping_add(load(boundaries, sample, 0, passed), -1)};
 }
 
 constexpr int64_t kNoEntry = -1;
@@ -166,7 +167,7 @@ PYMASK_SHARED Interval query_side(const Plane& plane, const Step& step, Token to
     case Relation::kQueryFlag:
       return q != 0 ? everything() : nothing();
     case Relation::kSegment:
-      return segment_of(plane.views[step.data], q);
+      return segment_of(plane.views[step.data], plane.sample, q);
     case Relation::kAncestor: {
       const Interval own = descendants(plane, step, q);
       return own.empty() ? nothing() : only(own.low);

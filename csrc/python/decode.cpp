@@ -49,22 +49,23 @@ const Tensor& integers(const Tensor& tensor) {
   return tensor;
 }
 
-// The code is a count of formulas; each one's count of steps, and those; then a count of choices,
-// and each head's formula. A step is its relation, join and negation, and then its own fields.
+// The code is a count of choices, and each head's formula; then a count of formulas, and each one's
+// count of steps, and those. A step is its relation, join and negation, and then its own fields.
 class Decoder {
  public:
   Decoder(const Encoded& encoded, const std::vector<Tensor>& inputs, Span samples, Span heads)
       : code_(encoded.code), inputs_(inputs), samples_(samples), heads_(heads) {
     steps.reserve(encoded.code.size() / 3);
-    for (int64_t left = code_.next("a number of formulas", 1, kMaxLength); left > 0; --left) {
-      read_formula();
-    }
     const int64_t count = code_.next("a number of choices", 1, kMaxLength);
     if (count > 1) within(count, heads.end, kMaxLength, "a number of heads");
     for (int64_t head = 0; head < count; ++head) {
-      const int64_t choice = code_.next("a head's formula", 0, formulas.size() - 1);
+      const int64_t choice = code_.next("a head's formula", 0, kMaxLength);
       if (count == 1 || (heads.begin <= head && head < heads.end)) choices.push_back(choice);
     }
+    for (int64_t left = code_.next("a number of formulas", 1, kMaxLength); left > 0; --left) {
+      read_formula();
+    }
+    for (const int32_t choice : choices) within(choice, 0, formulas.size() - 1, "a head's formula");
     code_.finish();
   }
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .._core.checks import MAX_OFFSET, describe, integer, length
-from .._core.expression import ByHead
+from .._core.expression import ByHead, leaves
 from .._core.geometry import CPU, Axis, Geometry
 from .._core.operands import (
+    FLAGS,
     KV_INDICES,
     KV_OFFSET,
     Q_INDICES,
@@ -21,9 +22,10 @@ from .._core.operands import (
     operand,
 )
 from .._core.pattern import Formula, Pattern
+from .._core.primitives import Opaque
 from .._core.tracing import PLAIN, PORTABLE, TRACED, has_values, is_capturing, mode_for
 from .._core.wire import LISTED, SHIFTED
-from . import extension, native, reference
+from . import extension, native, opaque, reference
 from .request import Backend, Request
 
 Offset: TypeAlias = int | TensorLike
@@ -44,15 +46,17 @@ def bind(
     backend: object = "auto",
     beside: tuple[str, Tensor] | None = None,
     trusted: bool = False,
+    batch_size: object = None,
 ) -> Request:
     """Validates the arguments that every output shares.
 
     `beside` names a tensor whose device the mask must share. A `trusted` caller has its own rules
-    for short tensors and odd values.
+    for short tensors and odd values. `batch_size` is the caller's batch, by default that of `beside`.
     """
     rows, columns = _axes(length("q_len", q_len), kv_len, q_offset, q_indices, kv_offset, kv_indices)
     operands: list[Operand] = []
-    heads = _gather((formula,), operands, 1)
+    sized: list[Pattern] = []
+    heads = _gather((formula,), operands, sized, 1)
     if columns.places is not None:
         operands.append(columns.places)
     if rows.places is not None and rows.places is not columns.places:
@@ -90,7 +94,33 @@ def bind(
         for held in operands:
             check_values(held, scan_natively=chosen is native and mode is PLAIN)
     request = Request(formula, Geometry(batch, heads, rows, columns, target, mode), chosen)
-    return request.with_operands(lambda held: held.to(target)) if must_move else request
+    if sized:
+        if beside is not None and batch_size is None:
+            batch_size = beside[1].shape[0]
+        _fit(sized, request.geometry, None if batch_size is None else length("batch_size", batch_size))
+    if must_move:
+        request = request.with_operands(lambda held: held.to(target))
+    return for_any_function(request) if sized and chosen is native else request
+
+
+def _fit(patterns: list[Pattern], geometry: Geometry, known_batch: int | None) -> None:
+    for pattern in patterns:
+        batch, heads = pattern.fit(geometry, known_batch if geometry.batch == 1 else geometry.batch)
+        if batch != 1:
+            if geometry.batch != 1 and geometry.batch != batch:
+                raise ValueError(
+                    f"{pattern!r} must have a batch of 1, or {geometry.batch} like the rest of the mask, "
+                    f"got {batch}"
+                )
+            geometry.batch = batch
+        geometry.heads = _shared_heads(geometry.heads, heads, "num_heads")
+
+
+def for_any_function(request: Request) -> Request:
+    """Takes a native request off the kernels as far as it holds a function that they cannot run."""
+    if any(isinstance(test, Opaque) for test in leaves(request.lowered())):
+        request.backend = opaque if request.geometry.may_read_values(allow_sync=True) else reference
+    return request
 
 
 def _axes(
@@ -111,7 +141,9 @@ def _axes(
             raise ValueError("give q_offset or q_indices, got both")
         return _listed(Q_INDICES, "q_len", q_len, q_indices), columns
     if q_offset is None:
-        return Axis(q_len, columns.offset + columns.length - q_len, columns.placing, columns.places), columns
+        return Axis(
+            q_len, columns.offset + columns.length - q_len, columns.placing, columns.places, True
+        ), columns
     return _counted(Q_OFFSET, q_len, q_offset), columns
 
 
@@ -129,13 +161,15 @@ def _listed(role: Role, count_name: str, count: int | None, indices: object) -> 
     return Axis(shape[-1] if count is None else count, 0, LISTED, places)
 
 
-def _gather(parts: tuple[Formula, ...], operands: list[Operand], heads: int) -> int:
-    """Adds the parts' operands to the list, and returns their number of heads."""
+def _gather(parts: tuple[Formula, ...], operands: list[Operand], sized: list[Pattern], heads: int) -> int:
+    """Lists the parts' operands and the patterns with sizes of their own. It returns their heads."""
     for part in parts:
         if isinstance(part, Pattern):
             operands += part.operands
+            if part.has_sizes:
+                sized.append(part)
         else:
-            heads = _gather(part.parts, operands, heads)
+            heads = _gather(part.parts, operands, sized, heads)
             if isinstance(part, ByHead):
                 heads = _shared_heads(heads, len(part.choices), "per_head")
     return heads
@@ -161,7 +195,7 @@ def check_values(held: Operand, scan_natively: bool = False, always: bool = Fals
     if check is None:
         return
     if tensor.is_cpu:
-        if scan_natively and held.role.is_flags and native.holds_only_flags(tensor):
+        if scan_natively and held.role.dtypes == FLAGS and native.holds_only_flags(tensor):
             return
     elif not always and (os.environ.get("PYMASK_CHECK") != "1" or is_capturing(tensor.device)):
         return
@@ -173,7 +207,7 @@ def _target_device(
 ) -> tuple[torch.device, str]:
     """The device, and the argument that set it, unless that is `device` and tensors are to be copied."""
     if device is not None:
-        target = _concrete_device(device)
+        target = concrete_device(device)
         if beside is not None and beside[1].device != target:
             raise ValueError(f"device must be that of {beside[0]}, {beside[1].device}, got {target}")
         return target, ""
@@ -185,7 +219,7 @@ def _target_device(
     return torch.empty(0).device, ""
 
 
-def _concrete_device(device: object) -> torch.device:
+def concrete_device(device: object) -> torch.device:
     if not isinstance(device, torch.device):
         if isinstance(device, bool) or not isinstance(device, (str, int)):
             raise TypeError(f"device must be a torch.device, a string or an index, got {describe(device)}")

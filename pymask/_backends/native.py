@@ -10,7 +10,7 @@ from .._core.expression import AllOf, factors
 from .._core.geometry import START, Axis, Geometry, Origin
 from .._core.operands import INTEGERS, KV_INDICES, Q_INDICES, Operand, Role
 from .._core.pattern import Formula, Pattern
-from .._core.program import Program, encode
+from .._core.program import Program, encode, head_choices
 from .._core.tracing import PLAIN
 from .._core.wire import LISTED
 from . import extension, ops
@@ -25,7 +25,6 @@ _known_code: dict[Hashable, list[int]] = {}
 
 
 def rank_tree(parents: Tensor) -> Tensor:
-    """`[B, 1, nodes, 3]`: each node's depth-first rank, its last descendant's rank, and its parent."""
     samples = parents.shape[0] if parents.dim() == 2 else 1
     ranks = torch.empty(samples, 1, parents.shape[-1], 3, dtype=torch.int64, device=parents.device)
     ops.tree_ranks(ranks, parents)
@@ -77,10 +76,8 @@ def restored(arguments: Placed, shape: Shape, device: torch.device) -> Request:
 
     rows = axis(shape[2], numbers[3], numbers[4], row_places, Q_INDICES)
     columns = axis(shape[3], numbers[6], numbers[7], column_places, KV_INDICES)
-    program = Program.__new__(Program)
-    program.tensors, program.code = tensors, code
     geometry = Geometry(shape[0], shape[1], rows, columns, device, PLAIN)
-    return Request(RESTORED, geometry, sys.modules[__name__], program=program)
+    return Request(RESTORED, geometry, sys.modules[__name__], program=Program(tensors, code))
 
 
 def dense(
@@ -104,7 +101,28 @@ def dense(
 
 
 def tile_states(request: Request, states: Tensor, origin: Origin, rows: int, columns: int) -> None:
-    ops.tile_states(states, *placed(request, origin), *request.geometry.shape()[2:], rows, columns)
+    """Planes that must be alike are worked out once."""
+    lengths, (samples, heads) = request.geometry.shape()[2:], states.shape[:2]
+    if not request.geometry.has_values() or samples * heads == 1:
+        return tile_part(request, states, origin, *lengths, rows, columns)
+    tensors, code, _, *places = placed(request, origin)
+    shapes = [tensor.shape for tensor in (*tensors, *places) if tensor is not None]
+    distinct_samples = samples if any(shape[:1] == (samples,) for shape in shapes) else 1
+    choices = head_choices(code)
+    if any(len(shape) > 2 and shape[1] != 1 for shape in shapes):
+        choices = list(range(heads))
+    if distinct_samples == samples and len(set(choices)) == heads:
+        return tile_part(request, states, origin, *lengths, rows, columns)
+    built = {choice: states.new_empty(distinct_samples, 1, *states.shape[2:]) for choice in choices}
+    for choice, own in built.items():
+        tile_part(request, own, origin._replace(head=choices.index(choice)), *lengths, rows, columns)
+    states.copy_(torch.cat([built[choice] for choice in choices], dim=1))
+
+
+def tile_part(
+    request: Request, states: Tensor, origin: Origin, q_len: int, kv_len: int, rows: int, columns: int
+) -> None:
+    ops.tile_states(states, *placed(request, origin), q_len, kv_len, rows, columns)
 
 
 def block_lists(states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._core.expression import AllOf, Branch, ByHead, Not
 from .._core.geometry import START, Geometry, Origin
 from .._core.pattern import Formula
-from .._core.rules import EVERY, Cells, Rule
+from .._core.rules import EVERY, Cells, Rule, ancestor_jumps
 from .._core.tracing import surely
 from .._core.wire import FULL, LISTED, MIXED
 from .request import Request, Shape
@@ -134,6 +134,24 @@ def block_lists(states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return counts, order.to(torch.int32, memory_format=torch.contiguous_format)
 
     return *listed(states == MIXED), *listed(states == FULL)
+
+
+def rank_tree(parents: Tensor) -> Tensor:
+    jumps = ancestor_jumps(parents)
+    above = jumps[0]
+    sizes = torch.ones_like(above)
+    for jump in jumps:
+        sizes = sizes.scatter_add(1, jump, sizes)
+    # A node comes after its parent and its earlier siblings' subtrees.
+    families, order = above.sort(dim=1, stable=True)
+    before = sizes.gather(1, order).cumsum(1) - sizes.gather(1, order)
+    within = before - before.gather(1, torch.searchsorted(families, families))
+    steps = torch.zeros_like(above).scatter(1, order, within + 1)
+    steps[:, -1] = 0
+    for jump in jumps:
+        steps = steps + steps.gather(1, jump)
+    parent = torch.where(above == above.shape[1] - 1, -1, above)
+    return torch.stack([steps - 1, steps + sizes - 2, parent], dim=-1)[:, None, :-1]
 
 
 def row_runs(request: Request, slots: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

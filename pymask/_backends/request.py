@@ -19,7 +19,7 @@ Shape = tuple[int, int, int, int]
 
 
 class Backend(Protocol):
-    """The modules `native` and `reference` are the two. Arguments are already checked."""
+    """The modules `native`, `reference` and `opaque` are the three. Arguments are already checked."""
 
     def dense(
         self,
@@ -40,6 +40,9 @@ class Backend(Protocol):
     def block_lists(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each line of `[planes, lines, tiles]`: count and order of mixed tiles, then of full ones."""
 
+    def rank_tree(self, parents: Tensor) -> Tensor:
+        """`[B, 1, nodes, 3]`: each node's depth-first rank, its last descendant's rank, and its parent."""
+
     def row_runs(self, request: "Request", slots: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each row's count of seen keys, its count of runs, and the starts and ends of its first `slots`."""
 
@@ -53,6 +56,7 @@ class Request:
     _lowered: Lowered | None = None
     program: Program | None = None
     rule: Rule | None = None
+    enclosure: "tuple[Request, Request] | None" = None
 
     def lowered(self) -> Lowered:
         if self._lowered is None:

@@ -140,8 +140,18 @@ def split_heads(node: Expression[_Own]) -> tuple[list[Expression[_Own]], list[in
     return distinct, indices
 
 
-def bounded(node: Expression[_Own], is_unknown: Callable[[_Own], bool], outer: bool) -> Expression[_Own]:
-    """Replaces unknown leaves, so that the result sees all that `node` may (`outer`) or only what it must."""
+def enclosed(
+    node: Expression[_Own], bound: Callable[[_Own, bool], Expression[_Other]], outer: bool
+) -> Expression[_Other]:
+    """What sees all that `node` may (`outer`), or only what it must. `bound` gives that for a leaf."""
     if not isinstance(node, Branch):
-        return (ALWAYS if outer else NEVER) if is_unknown(node) else node
-    return rebuilt(node, [bounded(part, is_unknown, outer != isinstance(node, Not)) for part in node.parts])
+        return bound(node, outer)
+    branch: Branch[_Own] = node
+    return rebuilt(branch, [enclosed(part, bound, outer != isinstance(node, Not)) for part in branch.parts])
+
+
+def bounded(node: Expression[_Own], is_unknown: Callable[[_Own], bool], outer: bool) -> Expression[_Own]:
+    """`enclosed`, where nothing is known of some leaves."""
+    return enclosed(
+        node, lambda leaf, widen: (ALWAYS if widen else NEVER) if is_unknown(leaf) else leaf, outer
+    )

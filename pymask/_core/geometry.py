@@ -1,7 +1,7 @@
 """Where a mask's rows and columns lie."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ class Axis:
     offset: int
     placing: int = COUNTED
     places: Operand | None = None
+    is_implied: bool = False  # the caller gave no offset, so its end is that of the other axis
 
     def positions(self, device: torch.device) -> Tensor:
         """A new int64 tensor, `[1 or B, length]`."""
@@ -33,9 +34,7 @@ class Axis:
         return counted if self.places is None else counted + as_column(self.places.tensor)
 
     def with_places(self, change: Callable[[Operand], Operand]) -> "Axis":
-        return (
-            self if self.places is None else Axis(self.length, self.offset, self.placing, change(self.places))
-        )
+        return self if self.places is None else replace(self, places=change(self.places))
 
 
 @dataclass(slots=True)

@@ -21,6 +21,9 @@ Check: TypeAlias = Callable[[str, Tensor], None]
 
 INTEGERS = frozenset(getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 
+# The dtypes that a role takes, as its errors name them. Flags hold 0 and 1.
+WHOLE, FLAGS, BOOLS = "an integer", "a bool, integer or floating", "the bool"
+
 
 @dataclass(frozen=True)
 class Role:
@@ -32,7 +35,7 @@ class Role:
     batched_from: int  # the least rank at which the first dimension is the batch
     check_values: Check | None = None
     must_reach: bool = False  # it is read by position, so it must cover the tokens
-    is_flags: bool = False  # it may have any real dtype, and holds 0 and 1
+    dtypes: str = WHOLE
 
 
 class Operand:
@@ -74,9 +77,18 @@ def operand(role: Role, value: object) -> Operand:
     else:
         tensor, portable = _from_host(role, value), True
     dtype = tensor.dtype
-    if dtype not in INTEGERS and not (role.is_flags and (dtype is torch.bool or dtype.is_floating_point)):
-        accepted = "a bool, integer or floating" if role.is_flags else "an integer"
-        raise TypeError(f"{role.name} must have {accepted} dtype, got {dtype}")
+    if role.dtypes == BOOLS:
+        if portable and tensor.numel() == 0:
+            tensor = tensor.bool()
+        elif dtype is not torch.bool:
+            raise TypeError(
+                f"{role.name} must have the bool dtype, got {dtype}. Convert an additive mask with "
+                f"`{role.name} == 0`, and one of ones and zeros with `{role.name} != 0`"
+            )
+    elif dtype not in INTEGERS and not (
+        role.dtypes == FLAGS and (dtype is torch.bool or dtype.is_floating_point)
+    ):
+        raise TypeError(f"{role.name} must have {role.dtypes} dtype, got {dtype}")
     shape = tensor.shape
     if len(shape) not in role.ranks:
         raise ValueError(f"{role.name} must be {role.shapes}, got shape {list(shape)}")
@@ -153,8 +165,8 @@ def per_token(name: str, check: Check | None = check_signed) -> Role:
     return Role(name, (1, 2), "[N] or [B, N]", 2, check, must_reach=True)
 
 
-def flags(name: str) -> Role:
-    return Role(name, (1, 2), "[N] or [B, N]", 2, check_flags, must_reach=True, is_flags=True)
+def flags(name: str, by_position: bool = True) -> Role:
+    return Role(name, (1, 2), "[N] or [B, N]", 2, check_flags, must_reach=by_position, dtypes=FLAGS)
 
 
 def per_sample(name: str, check: Check = check_signed) -> Role:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from .checks import MAX_PATTERNS
+from .checks import MAX_PATTERNS, ceil_div
 from .expression import AllOf, AnyOf, Branch, ByHead, Expression, Not, leaves, map_leaves, nodes, split_heads
 from .geometry import Geometry
 from .operands import Operand
@@ -29,6 +29,7 @@ class Pattern:
     # Optional: all that decides the lowering, where that uses the operands as they are and ignores the
     # geometry. Masks of equal recipes share their code, which is a third of a decode step's time.
     recipe: Hashable = None
+    has_sizes: bool = False  # whether `fit` must be asked
 
     def __init_subclass__(cls) -> None:
         cls.parameters = tuple(inspect.signature(cls).parameters)
@@ -39,6 +40,13 @@ class Pattern:
 
     def lower(self, geometry: Geometry) -> Lowered:
         raise NotImplementedError
+
+    def fit(self, geometry: Geometry, batch: int | None) -> tuple[int, int]:
+        """Refuses a geometry that it cannot serve, and gives a batch and heads that no operand shows.
+
+        `batch` is the caller's, if that is known.
+        """
+        return 1, 1
 
     def at(self, positions: Operand) -> "Pattern":
         return self
@@ -97,6 +105,10 @@ class Placed(Pattern):
         self.pattern = pattern
         self.positions = positions
         self.operands = (positions, *pattern.operands)
+        self.has_sizes = pattern.has_sizes
+
+    def fit(self, geometry: Geometry, batch: int | None) -> tuple[int, int]:
+        return self.pattern.fit(geometry, batch)
 
     def define(self, geometry: Geometry) -> Rule:
         (q, has_q), (k, has_k) = (read(self.positions.tensor, places) for places in geometry.positions())
@@ -116,8 +128,27 @@ class Placed(Pattern):
 Formula: TypeAlias = Expression[Pattern]
 
 
+def check_rows(name: str, entries: int, geometry: Geometry, block: int = 1) -> None:
+    wanted = ceil_div(geometry.rows.length, block)
+    if entries != wanted:
+        raise ValueError(
+            f"{name} is read by row, so it must have {wanted} rows for q_len={geometry.rows.length}, "
+            f"got {entries}"
+        )
+
+
 def map_operands(formula: Formula, change: Callable[[Operand], Operand]) -> Formula:
-    return map_leaves(formula, lambda pattern: pattern.with_operands(change))
+    """A tensor that several patterns share is changed once, and stays shared."""
+    done: list[tuple[Operand, Operand]] = []
+
+    def change_once(held: Operand) -> Operand:
+        for known, changed in done:
+            if known.tensor is held.tensor and known.portable == held.portable:
+                return Operand(held.role, changed.tensor, changed.portable)
+        done.append((held, change(held)))
+        return done[-1][1]
+
+    return map_leaves(formula, lambda pattern: pattern.with_operands(change_once))
 
 
 def size_within_limit(formula: Formula) -> int:

@@ -3,12 +3,16 @@
 `q` and `k` are the values that a test's sources give. A token without one fails the test.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
+import torch
 from torch import Tensor
 
 from .expression import Expression, leaves
+from .geometry import Axis
+from .rules import read
 from .wire import Reads, Relation
 
 _POSITION, _INDEX, _AT_POSITION, _AT_INDEX = map(int, Reads)
@@ -23,6 +27,22 @@ class Source:
 
     reads: int
     tensor: Tensor | None = None
+    ascends: bool = False  # the tensor is known to be sorted
+
+    def read(self, axis: Axis, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """The int64 values along an axis, `[b, N]` or `[b, h, N]`, and which are there, unless all are."""
+        if self.tensor is None:
+            by_index = self.is_by_index()
+            return torch.arange(axis.length, device=device)[None] if by_index else axis.positions(
+                device
+            ), None
+        if self.is_by_index():
+            return (self.tensor[None] if self.tensor.dim() == 1 else self.tensor).long(), None
+        return read(self.tensor, axis.positions(device))
+
+    def values(self, axis: Axis, device: torch.device, absent: int) -> Tensor:
+        values, present = self.read(axis, device)
+        return values if present is None else torch.where(present, values, absent)
 
     def is_position(self) -> bool:
         return self.reads == _POSITION
@@ -34,8 +54,8 @@ class Source:
 POSITION, INDEX = Source(_POSITION), Source(_INDEX)
 
 
-def at_position(tensor: Tensor) -> Source:
-    return Source(_AT_POSITION, tensor)
+def at_position(tensor: Tensor, ascends: bool = False) -> Source:
+    return Source(_AT_POSITION, tensor, ascends)
 
 
 def at_index(tensor: Tensor) -> Source:
@@ -54,11 +74,12 @@ class Primitive:
         """In the order in which csrc/python/decode.cpp reads them."""
         raise NotImplementedError
 
+    def tensors(self) -> list[Tensor]:
+        held = [field.tensor if isinstance(field, Source) else field for field in self.fields()]
+        return [field for field in held if isinstance(field, Tensor)]
+
     def reads_tensors(self) -> bool:
-        return any(
-            isinstance(field, Tensor) or (isinstance(field, Source) and field.tensor is not None)
-            for field in self.fields()
-        )
+        return len(self.tensors()) > 0
 
 
 Lowered: TypeAlias = Expression[Primitive]
@@ -94,10 +115,8 @@ class Band(Comparison):
 
     def shared_ids(self) -> Tensor | None:
         """The tensor, if this tests whether its entries at the two positions are equal."""
-        is_equality = self.left == 0 and self.right == 0
-        return (
-            self.key.tensor if is_equality and self.query is self.key and not self.key.is_by_index() else None
-        )
+        is_equality = self.left == 0 and self.right == 0 and self.query.tensor is self.key.tensor
+        return self.key.tensor if is_equality and self.query.reads == self.key.reads == _AT_POSITION else None
 
 
 @dataclass(slots=True, eq=False)
@@ -197,7 +216,7 @@ class QueryFlag(Primitive):
 
 @dataclass(slots=True, eq=False)
 class SameSegment(Primitive):
-    """The two positions lie between the same neighbours among sorted 1-D `boundaries`."""
+    """The two positions lie between the same neighbours among sorted `boundaries`, `[n]` or `[B, n]`."""
 
     relation = Relation.SEGMENT.value
     boundaries: Tensor
@@ -256,3 +275,18 @@ class Table(_Blocked):
 
     __slots__ = ()
     relation = Relation.TABLE.value
+
+
+@dataclass(slots=True, eq=False)
+class Opaque(Comparison):
+    """`function(b, h, q, k)`, which no kernel can run. It lies between `inner` and `outer`."""
+
+    function: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    has_samples: bool
+    has_heads: bool
+    inner: Lowered
+    outer: Lowered
+    reason: str
+
+    def reads_tensors(self) -> bool:
+        return True

@@ -45,18 +45,22 @@ def encode(lowered: Lowered, rank_tree: Callable[[Tensor], Tensor]) -> Program:
     return Program(writer.tensors, writer.code)
 
 
+def head_choices(code: list[int]) -> list[int]:
+    """Which of the program's formulas each head follows, or the one that all do."""
+    return code[1 : 1 + code[0]]
+
+
 class _Writer:
     def __init__(self, lowered: Lowered, rank_tree: Callable[[Tensor], Tensor]) -> None:
         self._rank_tree = rank_tree
         self._trees: list[tuple[Tensor, Tensor]] = []
         self.tensors: list[Tensor] = []
         formulas, choices = split_heads(lowered)
-        self.code = code = [len(formulas)]
+        self.code = code = [len(choices), *choices, len(formulas)]
         for formula in formulas:
             count_at = len(code)
             code.append(0)
             code[count_at] = self._add(formula, PUSH, 0)
-        code += [len(choices), *choices]
 
     def _add(self, node: Lowered, join: int, negate: int) -> int:
         """Adds postfix steps, with negations pushed down to the tests, and returns how many."""

@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .checks import INT64_MAX
 from .geometry import as_rows
+from .tracing import surely
 
 EVERY = slice(None)
 
@@ -60,6 +62,25 @@ def read(table: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
     return padded[samples, torch.where(inside, places, count)], inside
 
 
+def earlier_by(q: Tensor, distance: int) -> Tensor:
+    """`q - distance`, stopping at the least int64."""
+    room = torch.where(q < 0, q, -1) + INT64_MAX + 1
+    return q - torch.where(room < distance, room, distance)
+
+
+def later_by(q: Tensor, distance: int) -> Tensor:
+    return -1 - earlier_by(-1 - q, distance)  # -1 - x mirrors int64 onto itself
+
+
+def count_at_most(ascending: Tensor, values: Tensor, strictly: bool = False) -> Tensor:
+    """How many of a sample's ascending entries are at most, or below, each value. Both are `[1 or B, n]`."""
+    if ascending.shape[0] == 1:
+        ascending = ascending[0]
+    else:
+        values = values.expand(ascending.shape[0], -1)
+    return torch.searchsorted(ascending.contiguous(), values.contiguous(), right=not strictly)
+
+
 def keys_where(seen: Tensor) -> Rule:
     return lambda cells: cells.key(seen)
 
@@ -75,3 +96,17 @@ def at_most(of_query: Tensor, of_key: Tensor) -> Rule:
 
 def only_for(rule: Rule, queries: Tensor, keys: Tensor) -> Rule:
     return lambda cells: rule(cells) & cells.query(queries) & cells.key(keys)
+
+
+def ancestor_jumps(parents: Tensor) -> list[Tensor]:
+    """Entry `i` is each node's ancestor `2**i` levels up, `[b, nodes + 1]`, as far as any path can reach.
+
+    The last node is added. It stands above every root, and is its own parent.
+    """
+    given = as_rows(parents).long()
+    count = given.shape[-1]
+    above = F.pad(given, (0, 1), value=-1)
+    jumps = [torch.where((above >= 0) & (above < torch.arange(count + 1, device=given.device)), above, count)]
+    while len(jumps) < 31 and not surely(count <= 2 ** len(jumps)):
+        jumps.append(jumps[-1].gather(1, jumps[-1]))
+    return jumps

@@ -1,46 +1,33 @@
 """FlexAttention's BlockMask."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.reference import rule_of
 from .._backends.request import Request
-from .._core.checks import block_sizes
+from .._compat import add_write_order
+from .._core.checks import block_sizes, flag
 from .._core.optional import flex_attention
-from .._core.wire import EMPTY
+from .._core.wire import EMPTY, FULL, MIXED
+from .mask_mod import mask_mod_for
 from .tiles import tile_states
 
-
-class _Cell:
-    """The cell that flex_attention asks about, which may lie past a ragged end."""
-
-    def __init__(self, sample: Tensor, head: Tensor, row: Tensor, column: Tensor) -> None:
-        self.sample = sample
-        self.head = head
-        self.row = row
-        self.column = column
-
-    def lookup(self, values: Tensor, index: Tensor) -> Tensor:
-        return values[torch.zeros_like(self.sample) if values.shape[0] == 1 else self.sample, index]
-
-    def query(self, values: Tensor) -> Tensor:
-        return self.lookup(values, self.row)
-
-    def key(self, values: Tensor) -> Tensor:
-        return self.lookup(values, self.column)
-
-    def planes(self, values: Tensor) -> Tensor:
-        return self.lookup(
-            values[:, :, 0, 0], torch.zeros_like(self.head) if values.shape[1] == 1 else self.head
-        )
+_OPTIONS = {"separate_full_blocks": True, "compute_dq_write_order": False, "dq_kv_order": True}
 
 
-def to_block_mask(request: Request, block_size: object) -> "flex_attention.BlockMask":
+def to_block_mask(
+    request: Request,
+    block_size: object,
+    options: dict[str, Any] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
+) -> "flex_attention.BlockMask":
     from torch.nn.attention.flex_attention import BlockMask
 
     rows, columns = block_sizes("block_size", block_size)
+    chosen = _checked(options) if options else _OPTIONS
     batch, heads, q_len, kv_len = request.geometry.shape()
     states = tile_states(request, rows, columns).flatten(0, 1)
     # FlexAttention counts the cells past a ragged end as hidden.
@@ -48,18 +35,30 @@ def to_block_mask(request: Request, block_size: object) -> "flex_attention.Block
         states[:, -1] |= EMPTY
     if kv_len % columns:
         states[:, :, -1] |= EMPTY
-
-    # Every offset and size is folded into these tensors, so new ones do not recompile the kernel.
-    rule: Any = rule_of(request)
-    last_row = torch.full((), q_len - 1, dtype=torch.int64, device=states.device)
-    last_column = torch.full((), kv_len - 1, dtype=torch.int64, device=states.device)
-
-    def mask_mod(sample: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        seen: Tensor = rule(
-            _Cell(sample, head, torch.minimum(row, last_row), torch.minimum(column, last_column))
-        )
-        return seen
+    if not chosen["separate_full_blocks"]:
+        states = torch.where(states == FULL, MIXED, states)
 
     lists = (*request.backend.block_lists(states), *request.backend.block_lists(states.transpose(1, 2)))
-    tables = [table.unflatten(0, (batch, heads)) for table in lists]
-    return BlockMask(*[(q_len, kv_len), *tables, (rows, columns), mask_mod])  # type: ignore[arg-type]
+    tables: list[Any] = [table.unflatten(0, (batch, heads)) for table in lists]
+    if not chosen["separate_full_blocks"]:
+        tables[2:4] = tables[6:8] = None, None
+    if mask_mod is None:
+        mask_mod = mask_mod_for(request, rows, columns)
+    arguments: list[Any] = [(q_len, kv_len), *tables, (rows, columns), mask_mod]
+    block_mask = BlockMask(*arguments)
+    if chosen["compute_dq_write_order"]:
+        add_write_order(block_mask, chosen["dq_kv_order"])
+    return block_mask
+
+
+def _checked(options: dict[str, Any]) -> dict[str, bool]:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    offered = [name for name in _OPTIONS if name in inspect.signature(create_block_mask).parameters]
+    for name, value in options.items():
+        if name not in offered and (name not in _OPTIONS or value is not _OPTIONS[name]):
+            raise TypeError(
+                f"to_block_mask got the unexpected keyword {name!r}. With torch {torch.__version__}, "
+                f"its options are {offered}"
+            )
+    return {name: flag(name, options.get(name, default)) for name, default in _OPTIONS.items()}

@@ -12,7 +12,8 @@ from .._core.checks import MAX_LENGTH
 from .._core.expression import factors
 from .._core.geometry import as_column, as_rows
 from .._core.pattern import Formula, text
-from .._core.primitives import Band, KeyBelow, KeyFlag, SameSegment
+from .._core.primitives import Band, KeyBelow, KeyFlag, QueryFlag, SameSegment
+from .._core.rules import count_at_most
 
 
 class Varlen(NamedTuple):
@@ -28,7 +29,9 @@ class Varlen(NamedTuple):
 
 
 def to_varlen(formula: Formula, seq_len: int, batch_size: int | None, device: Device) -> Varlen:
-    request = bind(formula, checks.length("seq_len", seq_len), device=device, backend="python")
+    request = bind(
+        formula, checks.length("seq_len", seq_len), device=device, backend="python", batch_size=batch_size
+    )
     if not request.geometry.may_read_values(allow_sync=True):
         raise RuntimeError(
             "to_varlen reads tensor values, so it cannot be traced or captured. Call it outside"
@@ -55,15 +58,17 @@ def varlen_of(request: Request, batch: int) -> Varlen:
     places = torch.arange(seq_len, device=device)
     real = torch.ones(batch, seq_len, dtype=torch.bool, device=device)
     labels = [torch.arange(batch, device=device)[:, None]]  # equal within a sequence
-    lefts, rights = [], []
+    lefts, rights, real_rows = [], [], []
     for test in factors(request.lowered()):
         if isinstance(test, KeyFlag) and test.is_padding and test.key.tensor is not None:
             real &= as_rows(test.key.tensor)[:, :seq_len] != 0
         elif isinstance(test, KeyBelow) and test.is_padding:
             real &= places < as_column(test.limits)
+        elif isinstance(test, QueryFlag) and test.query.tensor is not None and test.query.tensor.dim() <= 2:
+            real_rows.append(test.query.tensor != 0)
         elif isinstance(test, SameSegment):
-            passed = torch.searchsorted(test.boundaries.long().contiguous(), places, right=True)
-            real &= passed < len(test.boundaries)
+            passed = count_at_most(as_rows(test.boundaries).long(), places[None])
+            real &= passed < test.boundaries.shape[-1]
             labels.append(passed)
         elif isinstance(test, Band) and test.on_positions():
             lefts.append(test.left)
@@ -76,6 +81,8 @@ def varlen_of(request: Request, batch: int) -> Varlen:
                 f"got {text(request.formula)}. Use to_block_mask or pymask.attention"
             )
 
+    if any((real & ~rows).any() for rows in real_rows):
+        raise ValueError("to_varlen needs query_padding to hide only tokens that padding hides as keys too")
     indices = real.flatten().nonzero()[:, 0]
     token_labels = torch.stack([label.expand(batch, seq_len)[real] for label in labels], dim=1)
     starts = torch.ones_like(indices, dtype=torch.bool)

@@ -1,14 +1,16 @@
 """Patterns that keep tokens with their own kind."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.geometry import Geometry
+from .._core.checks import MAX_LENGTH, integer
+from .._core.geometry import Geometry, as_rows
 from .._core.operands import Role, TensorLike, operand, per_token, refuse_any
-from .._core.pattern import Pattern
-from .._core.primitives import Band, Lowered, SameGroup, SameSegment, at_position
-from .._core.rules import Rule, equal, only_for, read
-from .._core.tracing import PORTABLE
+from .._core.pattern import Pattern, check_rows
+from .._core.primitives import Band, Lowered, SameGroup, SameSegment, at_index, at_position
+from .._core.rules import Rule, count_at_most, equal, only_for, read
+from .._core.tracing import PORTABLE, is_capturing
 from .._mask import Mask
 
 
@@ -18,6 +20,13 @@ def _check_boundaries(name: str, cu_seqlens: Tensor) -> None:
     refuse_any(boundaries < boundaries.cummax(0).values, cu_seqlens, f"{name} must be sorted")
 
 
+def _check_lengths(name: str, lengths: Tensor) -> None:
+    signed = lengths.long()
+    refuse_any((signed < 0) | (signed > MAX_LENGTH), lengths, f"{name} must each be from 0 to {MAX_LENGTH}")
+
+
+_QUERY_IDS = Role("query_ids", (1, 2), "[Q] or [B, Q]", 2)
+_LENGTHS = Role("lengths", (1, 2), "[n] or [B, n]", 2, _check_lengths)
 _DOCUMENT_IDS, _GROUP_IDS, _POSITION_IDS = per_token("ids", None), per_token("ids"), per_token("position_ids")
 _CU_SEQLENS = Role("cu_seqlens", (1,), "1-D", 2, _check_boundaries)
 
@@ -27,11 +36,17 @@ def documents(
     *,
     position_ids: TensorLike | None = None,
     cu_seqlens: TensorLike | None = None,
+    lengths: TensorLike | None = None,
+    query_ids: TensorLike | None = None,
+    seq_len: int | None = None,
 ) -> Mask:
-    """`q` and `k` are in the same document.
+    """`q` and `k` are in the same document. Give one of these:
 
-    Give `ids`, which may recur; `position_ids`, where a document starts wherever a position is not
-    the previous one plus 1; or `cu_seqlens`, the boundaries `[0, ..., total]`.
+    - `ids`, which may recur. For cross-attention, add `query_ids`, with an id for each row.
+    - `position_ids`. A document starts wherever a position is not the previous one plus 1.
+    - `cu_seqlens`, the boundaries `[0, ..., total]`. If they run over a flattened `[B, L]` batch, as
+      FlashAttention's do, add `seq_len=L`.
+    - `lengths`, `[n]` or `[B, n]`. Zeros are fine.
 
     >>> print((causal() & documents(position_ids=[0, 1, 0, 1])).draw(4))
     ■···
@@ -39,12 +54,18 @@ def documents(
     ··■·
     ··■■
     """
-    if (ids is not None) + (position_ids is not None) + (cu_seqlens is not None) != 1:
-        raise TypeError("documents takes exactly one of ids, position_ids and cu_seqlens")
+    if (ids is not None) + (position_ids is not None) + (cu_seqlens is not None) + (lengths is not None) != 1:
+        raise TypeError("documents takes exactly one of ids, position_ids, cu_seqlens and lengths")
+    if (query_ids is not None and ids is None) or (seq_len is not None and cu_seqlens is None):
+        raise TypeError("documents takes query_ids only with ids, and seq_len only with cu_seqlens")
     if ids is not None:
-        return Mask(DocumentIds(ids))
+        return Mask(DocumentIds(ids) if query_ids is None else CrossDocuments(ids, query_ids=query_ids))
     if position_ids is not None:
         return Mask(DocumentPositions(position_ids=position_ids))
+    if lengths is not None:
+        return Mask(DocumentLengths(lengths=lengths))
+    if seq_len is not None:
+        return Mask(FlattenedBoundaries(cu_seqlens=cu_seqlens, seq_len=seq_len))
     return Mask(DocumentBoundaries(cu_seqlens=cu_seqlens))
 
 
@@ -53,8 +74,20 @@ def _define_by_ids(ids: Tensor, geometry: Geometry) -> Rule:
     return only_for(equal(of_query, of_key), has_query, has_key)
 
 
-def _lower_by_ids(ids: Tensor) -> Lowered:
-    source = at_position(ids)
+def _define_by_boundaries(boundaries: Tensor, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
+    """For boundaries `[1 or B, n]`."""
+
+    def passed(places: Tensor) -> Tensor:
+        if geometry.mode is PORTABLE:  # ONNX has no searchsorted
+            return (places[..., None] >= boundaries[:, None]).sum(-1)
+        return count_at_most(boundaries, places)
+
+    of_query, of_key = passed(q), passed(k)
+    return only_for(equal(of_query, of_key), of_query > 0, of_key < boundaries.shape[1])
+
+
+def _lower_by_ids(ids: Tensor, ascends: bool = False) -> Lowered:
+    source = at_position(ids, ascends)
     return Band(source, source, 0, 0)
 
 
@@ -70,6 +103,27 @@ class DocumentIds(Pattern):
 
     def lower(self, geometry: Geometry) -> Lowered:
         return _lower_by_ids(self.ids.tensor)
+
+
+class CrossDocuments(Pattern):
+    name = "documents"
+    has_sizes = True
+
+    def __init__(self, ids: object, *, query_ids: object) -> None:
+        self.ids, self.query_ids = operand(_DOCUMENT_IDS, ids), operand(_QUERY_IDS, query_ids)
+        self.operands = (self.ids, self.query_ids)
+
+    def fit(self, geometry: Geometry, batch: int | None) -> tuple[int, int]:
+        check_rows("query_ids", self.query_ids.tensor.shape[-1], geometry)
+        return 1, 1
+
+    def define(self, geometry: Geometry) -> Rule:
+        of_key, has_key = read(self.ids.tensor, geometry.columns.positions(geometry.device))
+        same = equal(as_rows(self.query_ids.tensor).long(), of_key)
+        return lambda cells: same(cells) & cells.key(has_key)
+
+    def lower(self, geometry: Geometry) -> Lowered:
+        return Band(at_index(self.query_ids.tensor), at_position(self.ids.tensor), 0, 0)
 
 
 class DocumentPositions(Pattern):
@@ -89,7 +143,7 @@ class DocumentPositions(Pattern):
         return _define_by_ids(self._ids(), geometry)
 
     def lower(self, geometry: Geometry) -> Lowered:
-        return _lower_by_ids(self._ids())
+        return _lower_by_ids(self._ids(), ascends=True)
 
 
 class DocumentBoundaries(Pattern):
@@ -102,18 +156,63 @@ class DocumentBoundaries(Pattern):
             raise ValueError("cu_seqlens must be [0, ..., total], got no entries")
 
     def define(self, geometry: Geometry) -> Rule:
-        boundaries = self.cu_seqlens.tensor.long().contiguous()
-
-        def passed(places: Tensor) -> Tensor:
-            if geometry.mode is PORTABLE:  # ONNX has no searchsorted
-                return (places[..., None] >= boundaries).sum(-1)
-            return torch.searchsorted(boundaries, places, right=True)
-
-        of_query, of_key = map(passed, geometry.positions())
-        return only_for(equal(of_query, of_key), of_query > 0, of_key < boundaries.shape[0])
+        return _define_by_boundaries(self.cu_seqlens.tensor.long()[None], *geometry.positions(), geometry)
 
     def lower(self, geometry: Geometry) -> Lowered:
         return SameSegment(self.cu_seqlens.tensor)
+
+
+class FlattenedBoundaries(DocumentBoundaries):
+    has_sizes = True
+
+    def __init__(self, *, cu_seqlens: object, seq_len: int) -> None:
+        super().__init__(cu_seqlens=cu_seqlens)
+        self.seq_len = integer("seq_len", seq_len, 1, MAX_LENGTH)
+
+    def fit(self, geometry: Geometry, batch: int | None) -> tuple[int, int]:
+        boundaries = self.cu_seqlens.tensor
+        if batch is not None and not (geometry.has_values() and boundaries.is_cpu):
+            return batch, 1
+        if not geometry.has_values() or is_capturing(boundaries.device):
+            raise ValueError(
+                "documents(seq_len=) finds its batch in the values of cu_seqlens, which traced or "
+                "captured code cannot read. Pass batch_size, or use documents(lengths=) with lengths [B, n]"
+            )
+        total = int(boundaries[-1])
+        if total % self.seq_len or not 0 <= total // self.seq_len <= MAX_LENGTH:
+            raise ValueError(f"cu_seqlens must end at a batch times seq_len={self.seq_len}, got {total}")
+        return total // self.seq_len, 1
+
+    def _starts(self, geometry: Geometry) -> Tensor:
+        """Of each sample, `[B, 1]`. Boundaries of one sample go with any batch, as other tensors do."""
+        starts = torch.arange(geometry.batch, device=geometry.device)[:, None] * self.seq_len
+        return starts * (self.cu_seqlens.tensor[-1:].long() != self.seq_len)
+
+    def define(self, geometry: Geometry) -> Rule:
+        (q, k), starts = geometry.positions(), self._starts(geometry)
+        has_q, has_k = ((places >= 0) & (places < self.seq_len) for places in (q, k))
+        same = _define_by_boundaries(self.cu_seqlens.tensor.long()[None], q + starts, k + starts, geometry)
+        return only_for(same, has_q, has_k)
+
+    def lower(self, geometry: Geometry) -> Lowered:
+        return SameSegment((self.cu_seqlens.tensor.long() - self._starts(geometry)).clamp(0, self.seq_len))
+
+
+class DocumentLengths(Pattern):
+    name = "documents"
+
+    def __init__(self, *, lengths: object) -> None:
+        self.lengths = operand(_LENGTHS, lengths)
+        self.operands = (self.lengths,)
+
+    def _boundaries(self) -> Tensor:
+        return F.pad(as_rows(self.lengths.tensor).long(), (1, 0)).cumsum(-1)
+
+    def define(self, geometry: Geometry) -> Rule:
+        return _define_by_boundaries(self._boundaries(), *geometry.positions(), geometry)
+
+    def lower(self, geometry: Geometry) -> Lowered:
+        return SameSegment(self._boundaries())
 
 
 def groups(ids: TensorLike) -> Mask:

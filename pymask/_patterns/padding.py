@@ -3,14 +3,25 @@
 from torch import Tensor
 
 from .._core.checks import INT64_MAX, INT64_MIN, integer
-from .._core.geometry import Geometry, as_column
+from .._core.geometry import Geometry, as_column, as_rows
 from .._core.operands import Operand, TensorLike, flags, is_array, operand, per_sample
-from .._core.pattern import Pattern, PositionPattern
-from .._core.primitives import POSITION, KeyBelow, KeyFlag, KeyWithin, Lowered, Source, at_position
+from .._core.pattern import Pattern, PositionPattern, check_rows
+from .._core.primitives import (
+    POSITION,
+    KeyBelow,
+    KeyFlag,
+    KeyWithin,
+    Lowered,
+    QueryFlag,
+    Source,
+    at_index,
+    at_position,
+)
 from .._core.rules import Rule, keys_where, read
 from .._mask import Mask
 
 _VALID, _LENGTHS, _LENGTH = flags("valid"), per_sample("lengths"), per_sample("length")
+_VALID_ROWS = flags("valid", by_position=False)
 
 
 def padding(valid: TensorLike | None = None, *, lengths: TensorLike | None = None) -> Mask:
@@ -52,6 +63,37 @@ class PaddingLengths(Pattern):
 
     def lower(self, geometry: Geometry) -> Lowered:
         return KeyBelow(POSITION, self.lengths.tensor, is_padding=True)
+
+
+def query_padding(valid: TensorLike) -> Mask:
+    """`valid[b, i] != 0`, for row `i`: a padded query sees nothing. `valid` is `[Q]` or `[B, Q]`.
+
+    >>> print(query_padding([1, 1, 0]).draw(3))
+    ■■■
+    ■■■
+    ···
+    """
+    return Mask(QueryPadding(valid))
+
+
+class QueryPadding(Pattern):
+    name = "query_padding"
+    has_sizes = True
+
+    def __init__(self, valid: object) -> None:
+        self.valid = operand(_VALID_ROWS, valid)
+        self.operands = (self.valid,)
+
+    def fit(self, geometry: Geometry, batch: int | None) -> tuple[int, int]:
+        check_rows("valid", self.valid.tensor.shape[-1], geometry)
+        return 1, 1
+
+    def define(self, geometry: Geometry) -> Rule:
+        is_real = as_rows(self.valid.tensor != 0)
+        return lambda cells: cells.query(is_real)
+
+    def lower(self, geometry: Geometry) -> Lowered:
+        return QueryFlag(at_index(_readable(self.valid.tensor)))
 
 
 def prefix(length: int | TensorLike) -> Mask:

@@ -4,13 +4,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._backends.binding import bind
 from .._core.checks import MAX_OFFSET, integer
-from .._core.geometry import Geometry, as_rows
-from .._core.operands import Role, TensorLike, check_signed, operand, refuse_any
+from .._core.geometry import Geometry, as_column
+from .._core.operands import (
+    Operand,
+    Role,
+    TensorLike,
+    check_signed,
+    is_array,
+    operand,
+    per_sample,
+    refuse_any,
+)
 from .._core.pattern import Pattern
 from .._core.primitives import Ancestor, Lowered
-from .._core.rules import Cells, Rule, read
-from .._core.tracing import surely
+from .._core.rules import Cells, Rule, ancestor_jumps, read
 from .._mask import Mask
 
 
@@ -21,14 +30,19 @@ def _check_parents(name: str, parents: Tensor) -> None:
     refuse_any((signed < -1) | (signed >= nodes), parents, f"{name} must each be an earlier node or -1")
 
 
+def _check_start(name: str, start: Tensor) -> None:
+    refuse_any((start.long() < 0) | (start.long() > MAX_OFFSET), start, f"{name} must be from 0 to 2**60")
+
+
+_START = per_sample("start", _check_start)
 _PARENTS = Role("parents", (1, 2), "[N] or [B, N]", 2, _check_parents)
 
 
-def tree(parents: TensorLike, *, start: int = 0) -> Mask:
+def tree(parents: TensorLike, *, start: int | TensorLike = 0) -> Mask:
     """A draft tree. Node `i` is at position `start + i`, and `parents[..., i]` is earlier or -1.
 
     A node sees every `k < start`, its ancestors and itself. Queries before `start` are causal, and
-    tokens after the last node see nothing and are unseen.
+    tokens after the last node see nothing and are unseen. `start` is an int, or a 0-dim or `[B]` tensor.
 
     >>> print(tree([-1, 0, 0], start=1).draw(4))
     ■···
@@ -39,35 +53,51 @@ def tree(parents: TensorLike, *, start: int = 0) -> Mask:
     return Mask(Tree(parents, start=start))
 
 
+def tree_positions(parents: TensorLike, *, start: int | TensorLike = 0) -> Tensor:
+    """The position ids that go with `tree(parents, start=start)`: int64 `[B, n]` of `start + depth`.
+
+    >>> tree_positions([-1, 0, 0, 1], start=5)
+    tensor([[5, 6, 6, 7]])
+    """
+    checked = bind(Tree(parents, start=start), 0, backend="python").formula
+    assert isinstance(checked, Tree)
+    return _depths(ancestor_jumps(checked.parents.tensor))[:, :-1] - 1 + checked.first_position()
+
+
+def _depths(jumps: list[Tensor]) -> Tensor:
+    """A root's is 1."""
+    depths = F.pad(torch.ones_like(jumps[0][:, :-1]), (0, 1))
+    for jump in jumps:
+        depths = depths + depths.gather(1, jump)
+    return depths
+
+
 class Tree(Pattern):
     name = "tree"
 
-    def __init__(self, parents: object, *, start: int = 0) -> None:
+    def __init__(self, parents: object, *, start: object = 0) -> None:
         self.parents = operand(_PARENTS, parents)
-        self.start = integer("start", start, 0, MAX_OFFSET)
         self.operands = (self.parents,)
+        self.start: int | Operand
+        if isinstance(start, Operand) or is_array(start):
+            self.start = operand(_START, start)
+            self.operands += (self.start,)
+        else:
+            self.start = integer("start", start, 0, MAX_OFFSET)
+
+    def first_position(self) -> int | Tensor:
+        return as_column(self.start.tensor) if isinstance(self.start, Operand) else self.start
 
     def define(self, geometry: Geometry) -> Rule:
         """A key is an ancestor if climbing from the query to the key's depth arrives at it."""
-        (q, k), start = geometry.positions(), self.start
-        given = as_rows(self.parents.tensor).long()
-        count = given.shape[-1]
-        nodes = torch.arange(count + 1, device=given.device).expand(given.shape[0], -1)
-        # Node `count` stands above every root, and is its own parent.
-        above = F.pad(given, (0, 1), value=-1)
-        above = torch.where((above >= 0) & (above < nodes), above, count)
-        depth = (nodes < count).long()
-        jumps = []  # jumps[i] holds every node, then each one's ancestor 2**i levels up
-        for level in range(31):
-            if surely(count <= 2**level):
-                break
-            jumps.append(torch.stack([nodes, above], dim=-1).flatten(1))
-            depth, above = depth + depth.gather(1, above), above.gather(1, above)
+        (q, k), start, count = geometry.positions(), self.first_position(), self.parents.tensor.shape[-1]
+        jumps = ancestor_jumps(self.parents.tensor)
+        depths = _depths(jumps)
 
         def node_and_depth(places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             in_tree = (places >= start) & (places < start + count)
             node = torch.where(in_tree, places, start) - start
-            return node, read(depth, node)[0], in_tree
+            return node, read(depths, node)[0], in_tree
 
         (q_node, q_depth, q_in_tree), (k_node, k_depth, k_in_tree) = node_and_depth(q), node_and_depth(k)
         q_exists, k_is_context = q < start + count, k < start
@@ -76,15 +106,14 @@ class Tree(Pattern):
             climb = cells.query(q_depth) - cells.key(k_depth)
             node = cells.query(q_node)
             for level, jump in enumerate(jumps):
-                node = cells.lookup(jump, 2 * node + climb // 2**level % 2)
-            is_ancestor = (
-                cells.query(q_in_tree) & cells.key(k_in_tree) & (climb >= 0) & (node == cells.key(k_node))
-            )
-            return is_ancestor | (
-                cells.query(q_exists) & cells.key(k_is_context) & (cells.key(k) <= cells.query(q))
-            )
+                node = torch.where(climb // 2**level % 2 == 1, cells.lookup(jump, node), node)
+            in_tree = cells.query(q_in_tree) & cells.key(k_in_tree)
+            in_context = cells.query(q_exists) & cells.key(k_is_context) & (cells.key(k) <= cells.query(q))
+            return (in_tree & (climb >= 0) & (node == cells.key(k_node))) | in_context
 
         return rule
 
     def lower(self, geometry: Geometry) -> Lowered:
+        if isinstance(self.start, Operand):
+            return Ancestor(self.parents.tensor, 0, self.start.tensor)
         return Ancestor(self.parents.tensor, self.start)

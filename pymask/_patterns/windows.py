@@ -8,7 +8,7 @@ from .._core.expression import ALWAYS, any_of
 from .._core.geometry import Geometry
 from .._core.pattern import Pattern, PositionPattern
 from .._core.primitives import Band, Lowered, Sinks, Source
-from .._core.rules import Rule, at_most, keys_where
+from .._core.rules import Rule, at_most, earlier_by, keys_where, later_by
 from .._core.tracing import surely
 from .._mask import Mask
 
@@ -71,7 +71,7 @@ class SlidingWindow(PositionPattern):
         self.recipe = (self.name, self.size, self.sinks)
 
     def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
-        first, is_sink = _earlier_by(q, self.size - 1), (k >= 0) & (k < self.sinks)
+        first, is_sink = earlier_by(q, self.size - 1), (k >= 0) & (k < self.sinks)
         return lambda cells: (
             (cells.key(k) <= cells.query(q)) & ((cells.key(k) >= cells.query(first)) | cells.key(is_sink))
         )
@@ -103,16 +103,9 @@ class Window(PositionPattern):
         self.recipe = (self.name, self.left, self.right)
 
     def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
-        first = torch.full_like(q, INT64_MIN) if self.left is None else _earlier_by(q, self.left)
-        # -1 - x mirrors int64 onto itself.
-        last = torch.full_like(q, INT64_MAX) if self.right is None else -1 - _earlier_by(-1 - q, self.right)
+        first = torch.full_like(q, INT64_MIN) if self.left is None else earlier_by(q, self.left)
+        last = torch.full_like(q, INT64_MAX) if self.right is None else later_by(q, self.right)
         return lambda cells: (cells.query(first) <= cells.key(k)) & (cells.key(k) <= cells.query(last))
 
     def lower_on(self, at: Source, geometry: Geometry) -> Lowered:
         return Band(at, at, self.left, self.right)
-
-
-def _earlier_by(q: Tensor, distance: int) -> Tensor:
-    """`q - distance`, stopping at the least int64."""
-    room = torch.where(q < 0, q, -1) + INT64_MAX + 1
-    return q - torch.where(room < distance, room, distance)

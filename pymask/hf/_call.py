@@ -6,12 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import pymask
-
-from .._internal import ATTENTION_MASK, Causal, Device, Formula, Operand, Padding, Request, all_of, bind
+from .._internal import (
+    ATTENTION_MASK,
+    KEY,
+    QUERY,
+    SAMPLE,
+    Causal,
+    Device,
+    Formula,
+    Operand,
+    Padding,
+    Request,
+    all_of,
+    bind,
+)
 from ._recover import recover
 from ._stock import Stock
-from ._symbols import KEY, QUERY, SAMPLE
 
 
 @dataclass(slots=True)
@@ -35,43 +45,41 @@ class Call:
         return bind(formula, self.q_len, self.kv_len, *placing, None, self.device, trusted=True)
 
 
-def understand(stock: Stock, given: dict[str, Any], is_eager: bool) -> Call | None:
-    """None for whatever pymask might not build exactly as stock does."""
+def understand(stock: Stock, given: dict[str, Any], is_eager: bool, counts_rows: bool) -> Call | None:
+    """None for whatever pymask might not build exactly as stock does.
+
+    With `counts_rows`, stock reads only the first cache position.
+    """
     batch, kv_len, kv_offset = given["batch_size"], given["kv_length"], given.get("kv_offset", 0)
     if "cache_position" in stock.parameters:
         q_indices, q_offset = given["cache_position"], None
         q_len, device = q_indices.shape[0], q_indices.device
+        if counts_rows:
+            q_indices, q_offset = None, given["cache_position"][0]
     else:
         q_indices, q_offset = None, given.get("q_offset", 0)
         q_len, device = given["q_length"], given.get("device", "cpu")
     # A negative position would index from the end in stock. A tensor is a cache's length.
-    queries_end = None
     if isinstance(q_offset, int):
         if q_offset < 0:
             return None
-        queries_end = q_offset + q_len
     elif q_offset is not None and not (isinstance(q_offset, Tensor) and q_offset.numel() == 1):
         return None
     if not (isinstance(kv_len, int) and isinstance(kv_offset, int)) or kv_offset < 0:
         return None
 
+    call = Call(Causal(), None, QUERY | KEY, batch, q_len, kv_len, q_offset, q_indices, kv_offset, device)
     function = given.get("mask_function", stock.causal_function)
-    pattern: Formula = Causal()
-    axes = QUERY | KEY
     if function is not stock.causal_function:
-        truth = recover(function, batch, queries_end, kv_offset + kv_len, is_eager)
-        if truth is None:
+        pattern = recover(function, batch, call.request, is_eager)
+        if pattern is None:
             return None
-        axes = truth.axes
-        mask = truth.formula
-        if isinstance(mask, bool):
-            mask = pymask.full() if mask else ~pymask.full()
-        pattern = mask._formula
+        call.pattern, call.axes = pattern, pattern.axes & (SAMPLE | QUERY | KEY)
 
     valid = given.get("attention_mask")
     if valid is not None:
         shape = valid.shape
         if valid.dtype is not torch.bool or len(shape) != 2 or shape[0] < batch:
             return None
-        valid, axes = valid if shape[0] == batch else valid[:batch], axes | SAMPLE | KEY
-    return Call(pattern, valid, axes, batch, q_len, kv_len, q_offset, q_indices, kv_offset, device)
+        call.valid, call.axes = valid if shape[0] == batch else valid[:batch], call.axes | SAMPLE | KEY
+    return call

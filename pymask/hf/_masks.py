@@ -9,8 +9,11 @@ from torch import Tensor
 from .._compat import new_wrapper_tensor
 from .._internal import (
     FLOATS,
+    KEY,
     PLAIN,
     PORTABLE,
+    QUERY,
+    SAMPLE,
     all_nonzero,
     has_values,
     mode_for,
@@ -20,7 +23,6 @@ from .._internal import (
 from ._call import Call, understand
 from ._deferred import DeferredMask, Source
 from ._stock import Stock
-from ._symbols import KEY, QUERY, SAMPLE
 
 counts = {"native": 0, "handed_back": 0}
 
@@ -53,11 +55,9 @@ class MaskServer:
         return None if self._skips(call, given, False) else _whole(call, dtype)
 
     def flex_attention(self, *positional: Any, **given: Any) -> Any:
-        call = self._understand(positional, given)
+        call = self._understand(positional, given, counts_rows=True)
         if call is None:
             return self._stock.flex_attention_mask(*positional, **given)
-        if call.q_indices is not None:  # here stock reads only the first cache position
-            call = replace(call, q_offset=call.q_indices[0], q_indices=None)
         missing = 0 if call.valid is None else call.kv_offset + call.kv_len - call.valid.shape[1]
         if call.valid is not None and missing > 0 and self._stock.flex_drops_full_padding:
             beyond = given["attention_mask"].all().expand(call.batch, missing)
@@ -79,11 +79,15 @@ class MaskServer:
         return DeferredMask(Source(request, call.batch, dtype))
 
     def _understand(
-        self, positional: tuple[Any, ...], given: dict[str, Any], possible: bool = True
+        self,
+        positional: tuple[Any, ...],
+        given: dict[str, Any],
+        possible: bool = True,
+        counts_rows: bool = False,
     ) -> Call | None:
         call, mode = None, mode_for()
         if possible and not positional and mode is not PORTABLE:
-            call = understand(self._stock, given, has_values(mode))
+            call = understand(self._stock, given, has_values(mode), counts_rows)
         if has_values(mode):  # a counter would recompile traced code
             counts["handed_back" if call is None else "native"] += 1
         return call

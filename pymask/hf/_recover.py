@@ -1,70 +1,27 @@
-"""Recovers the formula behind an opaque mask function, by calling it on symbols."""
+"""Turns transformers' mask function into a pattern, with pymask's own splitter."""
 
 from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any
 
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-
-from .._compat import teach_dynamo_to_invert
-from .._internal import larger
-from ._symbols import KEY, QUERY, Index, Inexpressible, Sample, Symbol, Truth
+from .._internal import Request, SplitFunction
 
 _MOST_KNOWN = 256
-_known: dict[Hashable, Truth] = {}
-
-
-class _Lookups(TorchFunctionMode):
-    """Catches `tensor[sample]` and `tensor[sample, index]`, eagerly and under dynamo."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func is Tensor.__getitem__:
-            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if len(indices) in (1, 2) and isinstance(indices[0], Sample):
-                return indices[0].pick(args[0], indices[1] if len(indices) == 2 else None)
-        if _holds_symbol(args) or _holds_symbol(list((kwargs or {}).values())):
-            raise Inexpressible
-        return func(*args, **(kwargs or {}))
-
-
-def _holds_symbol(value: object) -> bool:
-    if isinstance(value, (tuple, list)):
-        return any(_holds_symbol(item) for item in value)
-    return isinstance(value, Symbol)
+_known: dict[Hashable, SplitFunction] = {}
 
 
 def recover(
-    function: Callable[..., Any], batch: int, queries_end: int | None, keys_end: int, is_eager: bool
-) -> Truth | None:
-    """None if the function does anything that pymask cannot express."""
+    function: Callable[..., Any], batch: int, place: Callable[[], Request], is_eager: bool
+) -> SplitFunction | None:
+    """None if the function cannot be wholly split. `place` gives the rows and columns."""
     identity = _identity(function) if is_eager else None
-    known = None if identity is None else _known.get(identity)
-    if known is not None:
-        return known
-    teach_dynamo_to_invert()
-    symbols = (
-        Sample(batch, keys_end if queries_end is None else larger(queries_end, keys_end)),
-        Symbol(),
-        Index(QUERY, queries_end, batch),
-        Index(KEY, keys_end, batch),
-    )
-    try:
-        with _Lookups():
-            result = function(*symbols)
-    except Exception:  # if the function is at fault, transformers will raise it again
-        return None
-    if not isinstance(result, Truth):
-        return None
-    if identity is not None and len(_known) < _MOST_KNOWN:
-        _known[identity] = result
-    return result
+    pattern = None if identity is None else _known.get(identity)
+    if pattern is None:
+        pattern = SplitFunction.of(function, batch, place().geometry)
+        if pattern is not None and pattern.is_general and identity is not None and len(_known) < _MOST_KNOWN:
+            pattern.recipe = identity
+            _known[identity] = pattern
+    return pattern
 
 
 def _identity(value: object) -> Hashable | None:

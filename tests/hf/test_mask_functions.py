@@ -122,8 +122,6 @@ EXPRESSIBLE = [
     lambda b, h, q, k: IDS[b, q] >= IDS[b, k],
     lambda b, h, q, k: IDS[b, q] != IDS[b, k],
     lambda b, h, q, k: IDS[b, q] // 2 == IDS[b, k] // 2,
-]
-INEXPRESSIBLE = [
     lambda b, h, q, k: (q + k) % 2 == 0,
     lambda b, h, q, k: (k <= q) & (h == 0),
     lambda b, h, q, k: (k <= q) | (b == 1),
@@ -135,8 +133,12 @@ INEXPRESSIBLE = [
     lambda b, h, q, k: (IDS > 0)[b, q] & (k <= q),
     lambda b, h, q, k: (q + 1) // 2 == k // 2,
     lambda b, h, q, k: q // 2 == k // 3,
-    lambda b, h, q, k: k <= q - 0.5,
     lambda b, h, q, k: k <= q - torch.tensor(1),
+]
+INEXPRESSIBLE = [
+    lambda b, h, q, k: (q * k) % 2 == 0,
+    lambda b, h, q, k: k <= q - 0.5,
+    lambda b, h, q, k: (k <= q) & (IDS[b, q - k] > 0),
 ]
 
 
@@ -170,7 +172,7 @@ def test_stocks_errors_are_not_hidden():
         ),
         (lambda ids: EXPRESSIBLE[5], True),
         (lambda ids: INEXPRESSIBLE[0], False),
-        (lambda ids: INEXPRESSIBLE[4], False),
+        (lambda ids: INEXPRESSIBLE[1], False),
     ],
 )
 def test_under_fullgraph_compile(fresh_dynamo, make, is_native):

@@ -1,0 +1,128 @@
+"""A mask_mod as data: a short script of scalar operations, and the flat tables that it reads.
+
+That can be pickled and moved, and torch.compile sees the same function whenever the script is the same.
+Pickles hold the script, so it is a stored format: operations may be added, and never changed.
+
+A script's lines each give one value. Values 0 to 3 are the sample, head, row and column, and a line
+names earlier values by number: "add 2 4". "int N" is a constant, "at T V" reads table T at value V, and
+"call T V V V V" calls the function that stands in table T's place.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import mark_static, teach_block_masks_to_move
+
+SAMPLE, HEAD, ROW, COLUMN = range(4)
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    name: getattr(operator, name)
+    for name in ("add", "mul", "floordiv", "mod", "le", "lt", "ge", "eq", "ne", "and_", "or_", "invert")
+}
+
+
+def run_script(
+    script: str, tables: tuple[Any, ...], sample: Tensor, head: Tensor, row: Tensor, column: Tensor
+) -> Any:
+    values: list[Any] = [sample, head, row, column]
+    for line in script.split(";"):
+        name, *words = line.split()
+        numbers = [int(word) for word in words]
+        if name == "int":
+            values.append(numbers[0])
+        elif name == "at":
+            values.append(tables[numbers[0]][values[numbers[1]]])
+        elif name == "call":
+            values.append(tables[numbers[0]](*[values[number] for number in numbers[1:]]))
+        else:
+            values.append(_OPERATIONS[name](*[values[number] for number in numbers]))
+    return values[-1]
+
+
+class _MaskMod(functools.partial[Tensor]):
+    """As a partial, it shows its tensors to torch's pytrees."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_mask_mod, self.args
+
+
+def load_mask_mod(script: str, tables: tuple[Any, ...]) -> Callable[..., Tensor]:
+    """Rebuilds the mask_mod of a BlockMask that pymask made. Pickles call this."""
+    for table in tables:
+        if isinstance(table, Tensor):
+            # With symbolic sizes, Inductor's CPU kernel may not compile, and its interval analysis gives up.
+            mark_static(table)
+    teach_block_masks_to_move(_moved)
+    return _MaskMod(run_script, script, tables)
+
+
+def _moved(mask_mod: Any, device: Any) -> Any:
+    if not isinstance(mask_mod, functools.partial) or mask_mod.func is not run_script:
+        return mask_mod
+    script, tables = mask_mod.args
+    moved = tuple(table.to(device) if isinstance(table, Tensor) else table for table in tables)
+    return (
+        functools.partial(run_script, script, moved)
+        if torch.compiler.is_dynamo_compiling()
+        else load_mask_mod(script, moved)
+    )
+
+
+class Script:
+    """Writes a script. Each method adds lines, and returns the number of the value that they give."""
+
+    def __init__(self, is_eager: bool) -> None:
+        self._is_eager = is_eager
+        self._lines: list[str] = []
+        self._tables: list[Any] = []
+
+    def do(self, name: str, *values: int) -> int:
+        line = " ".join([name, *[str(value) for value in values]])
+        if line not in self._lines:
+            self._lines.append(line)
+        return COLUMN + 1 + self._lines.index(line)
+
+    def constant(self, number: int) -> int:
+        return self.do("int", number)
+
+    def number(self, value: Tensor) -> int:
+        """One number, or one for each sample. A new one compiles nothing, as a constant would."""
+        index = self.do("mul", SAMPLE, self.constant(0)) if value.numel() == 1 else SAMPLE
+        return self.do("at", self._hold(value, 2**9), index)
+
+    def reader(self, table: Tensor) -> Callable[[int], int]:
+        """For `[1 or B, 1 or H, N]`: a function that reads the plane's entry at a value."""
+        held, start = self._hold(table, 2**15), None
+        for axis, index in ((0, SAMPLE), (1, HEAD)):
+            if table.shape[axis] > 1:
+                pitch = table.shape[2] * (table.shape[1] if axis == 0 else 1)
+                offset = self.do("mul", index, self.number(table.new_full((1,), pitch, dtype=torch.int64)))
+                start = offset if start is None else self.do("add", start, offset)
+        return lambda index: self.do("at", held, index if start is None else self.do("add", start, index))
+
+    def call(self, function: Callable[..., Tensor], *values: int) -> int:
+        self._tables.append(function)
+        return self.do("call", len(self._tables) - 1, *values)
+
+    def finish(self, result: int) -> Callable[..., Tensor]:
+        script = ";".join(self._lines[: result - COLUMN])
+        if self._is_eager:
+            return load_mask_mod(script, tuple(self._tables))
+        return functools.partial(run_script, script, tuple(self._tables))
+
+    def _hold(self, table: Tensor, least: int) -> int:
+        """Copies it flat, into one of a few sizes, so that new lengths seldom compile anew."""
+        size = count = table.numel()
+        if self._is_eager:
+            size = least
+            while size < count:
+                size *= 8 if size < 2**21 else 2
+        flat = table.new_zeros(size)
+        flat[:count] = table.flatten()
+        self._tables.append(flat)
+        return len(self._tables) - 1

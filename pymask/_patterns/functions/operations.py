@@ -1,0 +1,255 @@
+"""What torch's operations do to a mask_mod's values, wherever that is known to be exact."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._core.expression import ALWAYS, NEVER, all_of, any_of, leaves, negated
+from ..._core.primitives import Lowered, Primitive
+from .lookups import Lookup, Matches, matches
+from .sides import (
+    BOTH,
+    WHOLE,
+    Side,
+    Value,
+    arithmetic,
+    at_most,
+    axes_of,
+    known,
+    position_test,
+    reach_of,
+    same,
+)
+from .sums import Difference, Distance, Mixed, Remainder
+
+_MOST_TESTS = 128
+
+_SPELLINGS = {
+    "add": "radd",
+    "sub": "subtract",
+    "rsub": "",
+    "mul": "multiply rmul",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "neg": "negative",
+    "abs": "absolute",
+    "and": "and_ rand bitwise_and logical_and",
+    "or": "or_ ror bitwise_or logical_or",
+    "xor": "rxor bitwise_xor logical_xor",
+    "invert": "bitwise_not logical_not",
+    "eq": "",
+    "ne": "not_equal",
+    "le": "less_equal",
+    "lt": "less",
+    "ge": "greater_equal",
+    "gt": "greater",
+    "clamp": "clip clamp_min clamp_max",
+    "minimum": "",
+    "maximum": "",
+    "where": "",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+}
+NAMES = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others.split())}
+
+_MIRRORED = {"eq": "eq", "ne": "ne", "le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
+_NEVER_GROW = ("abs", "clamp", "minimum", "maximum", "where")
+
+
+class Truth(Value):
+    """A bool that mixes the sides."""
+
+    def __init__(self, axes: int, test: Lowered) -> None:
+        super().__init__(axes, torch.bool)
+        self.test = (
+            test if len(leaves(test)) <= _MOST_TESTS else Undecided(f"it has over {_MOST_TESTS} tests")
+        )
+
+
+class Undecided(Primitive):
+    """A test of which nothing is known. It never leaves the splitter."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+class Unknown(Value):
+    """Anything else that mixes the sides."""
+
+    def __init__(self, axes: int, dtype: torch.dtype, shape: tuple[int, ...], reason: str) -> None:
+        super().__init__(axes, dtype, shape)
+        self.reason = reason
+
+
+def as_test(value: object, kv_len: int) -> Lowered | None:
+    if isinstance(value, bool):
+        return ALWAYS if value else NEVER
+    if not isinstance(value, Value) or value.dtype is not torch.bool or len(value.shape) > 0:
+        return None
+    if isinstance(value, Truth):
+        return value.test
+    if isinstance(value, Side):
+        return value.as_test(kv_len)
+    test = value.as_test() if isinstance(value, Lookup) else None
+    return (
+        Undecided(value.reason if isinstance(value, Unknown) else "a table is too large")
+        if test is None
+        else test
+    )
+
+
+def _are_exact(operands: list[Any]) -> bool:
+    """Whether all are single integers or bools, and each number fits the dtype that it meets.
+
+    torch's operations disagree on numbers that do not, and on how they round floats.
+    """
+    dtype = torch.bool
+    for operand in operands:
+        if isinstance(operand, Value):
+            if len(operand.shape) > 0 or (operand.dtype not in WHOLE and operand.dtype is not torch.bool):
+                return False
+            dtype = torch.promote_types(dtype, operand.dtype)
+        elif not (operand is None or isinstance(operand, (int, torch.SymInt))):
+            return False
+    limits = torch.iinfo(torch.int64 if dtype is torch.bool else dtype)
+    numbers = [number for number in operands if not (number is None or isinstance(number, (Value, bool)))]
+    return all(
+        (reach_of(number) <= limits.max and limits.min < 0) or limits.min <= number <= limits.max
+        for number in numbers
+    )
+
+
+def _is_whole(operand: object) -> bool:
+    return (
+        operand.dtype in WHOLE
+        if isinstance(operand, Value)
+        else operand is not None and not isinstance(operand, bool)
+    )
+
+
+def _promoted(operands: list[Any]) -> torch.dtype:
+    dtypes = [operand.dtype for operand in operands if isinstance(operand, Value)]
+    return torch.promote_types(dtypes[0], dtypes[-1])
+
+
+def _as_subtraction(name: str, operands: list[Any]) -> tuple[str, list[Any]]:
+    if name == "neg":
+        return "sub", [0, operands[0]]
+    return ("sub", operands[::-1]) if name == "rsub" else (name, operands)
+
+
+def on_one_side(name: str, operands: list[Any], run: Callable[[], torch.Tensor]) -> Side | None:
+    """For an operation on single values, which needs no vmap. `run` does it on the operands' data."""
+    if not _are_exact(operands):
+        return None
+    axes = axes_of(*operands)
+    name, operands = _as_subtraction(name, operands)
+    if len(operands) == 2 and all(_is_whole(operand) for operand in operands):
+        one, other = operands
+        is_number = not isinstance(other, Side)
+        if name in ("add", "sub", "mul") or (name in ("floordiv", "mod") and is_number and other > 0):
+            return arithmetic(name, one, other, _promoted(operands))
+        if name in _MIRRORED and is_number:
+            result = Side(axes, torch.bool, run)
+            result.test = position_test(name, one, other)
+            return result
+    if name in ("and", "or") and all(
+        isinstance(operand, Side) and operand.dtype is torch.bool for operand in operands
+    ):
+        for constant, other in (operands, operands[::-1]):
+            # This is how and_masks and or_masks begin.
+            if constant.test is (ALWAYS if name == "and" else NEVER) and (other.axes ^ axes) & BOTH == 0:
+                result = Side(axes, torch.bool, other.data)
+                result.test, result.source = other.test, other.source
+                return result
+    reach = max(reach_of(operand) for operand in operands[name == "where" :] if operand is not None)
+    return known(axes, run(), reach if name in _NEVER_GROW else None)
+
+
+def across_sides(name: str, operands: list[Any], kv_len: int) -> Value | None:
+    axes = axes_of(*operands)
+    are_sides = all(isinstance(operand, Side) and operand.dtype in WHOLE for operand in operands)
+    if name == "eq" and are_sides and len(operands[0].shape) + len(operands[1].shape) > 0:
+        return matches(*operands)
+    if not _are_exact(operands):
+        return None
+    if all(_is_whole(operand) for operand in operands):
+        if not all(
+            isinstance(operand, (Side, Mixed)) or not isinstance(operand, Value) for operand in operands
+        ):
+            return None
+        if name not in _MIRRORED:
+            return _calculated(*_as_subtraction(name, operands))
+        test = _compared(name, *operands)
+    else:
+        tests = [as_test(operand, kv_len) for operand in operands]
+        test = None if any(test is None for test in tests) else _logic(name, tests)  # type: ignore[arg-type]
+    return None if test is None else Truth(axes, test)
+
+
+def any_match(value: Matches) -> Truth:
+    return Truth(value.axes, value.any())
+
+
+def _logic(name: str, tests: list[Lowered]) -> Lowered | None:
+    if name == "invert":
+        return negated(tests[0])
+    if name in ("and", "mul", "minimum"):
+        return all_of(*tests)
+    if name in ("or", "add", "maximum"):
+        return any_of(*tests)
+    if name in ("xor", "ne", "eq"):
+        other = tests[1] if name == "eq" else negated(tests[1])
+        tests = [tests[0], other, negated(other)]
+    elif name != "where" or len(tests) != 3:
+        return None
+    return any_of(all_of(tests[0], tests[1]), all_of(negated(tests[0]), tests[2]))
+
+
+def _compared(name: str, one: Any, other: Any) -> Lowered | None:
+    if isinstance(one, Side) and isinstance(other, Side):
+        if name in ("eq", "ne"):
+            test = (
+                same(one, other)
+                if one.line is None or other.line is None
+                else all_of(at_most(one, other), at_most(other, one))
+            )
+        else:
+            test = at_most(one, other) if name in ("le", "gt") else at_most(other, one)
+        return test if name in ("eq", "le", "ge") else negated(test)
+    if not isinstance(one, Mixed):
+        name, one, other = _MIRRORED[name], other, one
+    assert isinstance(one, Mixed)
+    if not isinstance(other, Mixed):
+        return one.compare(name, other)
+    if not (isinstance(one, Difference) and isinstance(other, Difference) and one.fits and other.fits):
+        return None
+    gap = Difference(one.plus, one.minus, torch.int64).moved("sub", other)
+    return gap.compare(name, 0) if gap is not None and gap.fits else None
+
+
+def _calculated(name: str, operands: list[Any]) -> Mixed | None:
+    one, other = operands[0], operands[-1]
+    if name == "abs":
+        return Distance(one) if isinstance(one, Difference) and one.dtype is not torch.uint8 else None
+    if name == "mod" and not isinstance(other, Value) and other > 0:
+        difference = one.difference if isinstance(one, Distance) else one
+        return Remainder(one, other) if isinstance(difference, Difference) and difference.fits else None
+    if (
+        name not in ("add", "sub", "mul")
+        or isinstance(one, (Distance, Remainder))
+        or isinstance(other, (Distance, Remainder))
+    ):
+        return None
+    if name == "mul":
+        difference, factor = (one, other) if isinstance(one, Difference) else (other, one)
+        return None if isinstance(factor, Value) else difference.times(factor)
+    if isinstance(one, Difference):
+        return one.moved(name, other)
+    if isinstance(other, Difference):
+        if name == "sub" and not other.fits and _promoted(operands) != other.dtype:
+            return None
+        return (other if name == "add" else other.negative()).moved("add", one)
+    dtype = _promoted(operands)
+    return Difference(one, other if name == "sub" else arithmetic("sub", 0, other, dtype), dtype)

@@ -1,0 +1,167 @@
+"""Values of a mask_mod that depend on the query or on the key, but not on both."""
+
+import operator
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..._core.checks import INT64_MAX, INT64_MIN
+from ..._core.expression import ALWAYS, NEVER, negated
+from ..._core.primitives import POSITION, Band, KeyFlag, KeyWithin, Lowered, QueryFlag, Source, at_index
+
+# What a value varies with.
+SAMPLE, HEAD, QUERY, KEY = 1, 2, 4, 8
+BOTH = QUERY | KEY
+
+# torch does little arithmetic in the other unsigned types.
+WHOLE = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+USUAL = 2**32
+
+
+class Value:
+    """What a tensor inside the function stands for. `shape` and `dtype` are as the function sees them."""
+
+    def __init__(self, axes: int, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> None:
+        self.axes = axes
+        self.dtype = dtype
+        self.shape = shape
+
+
+class Side(Value):
+    """Its data is `[1 or B, 1 or H, 1 or length, *shape]`, and is worked out only if something needs it."""
+
+    def __init__(
+        self,
+        axes: int,
+        dtype: torch.dtype,
+        make: Callable[[], Tensor],
+        shape: tuple[int, ...] = (),
+        reach: int | None = None,
+    ) -> None:
+        super().__init__(axes, dtype, shape)
+        self._make: Callable[[], Tensor] | None = make
+        self._data: Tensor | None = None
+        # No value is larger than this in size. Past its dtype's range, it may have wrapped.
+        self.reach = 2**63 if reach is None or dtype not in WHOLE else reach
+        self.fits = reach is not None and can_hold(dtype, reach)
+        if not self.fits and dtype in WHOLE:
+            self.reach = torch.iinfo(dtype).max + 1
+        self.line: tuple[int, int] | None = None  # it is `sign * position + shift`
+        self.source: Source | None = None  # the kernels can read it from here
+        self.test: Lowered | None = None  # this holds exactly where it is true
+        self.is_natural = False  # it is a position, and none is negative
+
+    def data(self) -> Tensor:
+        if self._data is None:
+            assert self._make is not None
+            self._data, self._make = self._make(), None
+        return self._data
+
+    def is_whole(self) -> bool:
+        return self.dtype in WHOLE and len(self.shape) == 0
+
+    def as_source(self) -> Source:
+        if self.source is None:
+            self.source = at_index(self.data())
+        return self.source
+
+    def as_test(self, kv_len: int) -> Lowered:
+        """Of a bool."""
+        if self.test is not None:
+            return self.test
+        if self.axes & QUERY:
+            return QueryFlag(self.as_source())
+        return KeyFlag(self.as_source() if self.axes & KEY else at_index(self.data().expand(-1, -1, kv_len)))
+
+
+Term: TypeAlias = Side | int
+
+
+def known(axes: int, data: Tensor, reach: int | None = None) -> Side:
+    return Side(axes, data.dtype, lambda: data, tuple(data.shape[3:]), reach)
+
+
+def can_hold(dtype: torch.dtype, reach: int) -> bool:
+    return dtype in WHOLE and dtype is not torch.uint8 and reach <= torch.iinfo(dtype).max
+
+
+def reach_of(term: Term) -> int:
+    if isinstance(term, Side):
+        return term.reach
+    if isinstance(term, torch.SymInt) or is_dynamo_compiling():  # one guard serves every usual number
+        return USUAL if -USUAL <= term <= USUAL else 2**63
+    return abs(term)
+
+
+def axes_of(*terms: object) -> int:
+    axes = 0
+    for term in terms:
+        if isinstance(term, Value):
+            axes |= term.axes
+    return axes
+
+
+def arithmetic(name: str, one: Term, other: Term, dtype: torch.dtype) -> Side:
+    """`add`, `sub`, `mul` or, by a positive int, `floordiv` or `mod`. It wraps in `dtype`."""
+    first, second = reach_of(one), reach_of(other)
+    reach = {"mul": first * second, "floordiv": first, "mod": second}.get(name, first + second)
+
+    def make() -> Tensor:
+        operands = [term.data().to(dtype) if isinstance(term, Side) else term for term in (one, other)]
+        result: Tensor = getattr(operator, name)(*operands)
+        return result
+
+    result = Side(axes_of(one, other), dtype, make, reach=reach)
+    if result.fits and name in ("add", "sub"):
+        sign = 1 if name == "add" else -1
+        if isinstance(one, Side) and one.line is not None and not isinstance(other, Side):
+            result.line = one.line[0], one.line[1] + sign * other
+        elif isinstance(other, Side) and other.line is not None and not isinstance(one, Side):
+            result.line = sign * other.line[0], one + sign * other.line[1]
+    return result
+
+
+def lead(one: Side, other: Side) -> int | None:
+    """By how much one exceeds the other at equal positions, if both count positions in the same direction."""
+    if one.line is None or other.line is None or one.line[0] != other.line[0]:
+        return None
+    return one.line[1] - other.line[1]
+
+
+def at_most(one: Side, other: Side) -> Lowered:
+    """`one <= other`, where one is of queries and the other of keys."""
+    query, key = (one, other) if one.axes & QUERY else (other, one)
+    slack, limits_past = lead(other, one), query is one
+    if slack is None or query.line is None:
+        return _band(query.as_source(), key.as_source(), limits_past, 0)
+    limits_past = limits_past == (query.line[0] > 0)
+    if slack < 0:  # a band has no negative bound, so this is the complement of the opposite one
+        return negated(_band(POSITION, POSITION, not limits_past, -slack - 1))
+    return _band(POSITION, POSITION, limits_past, slack)
+
+
+def _band(query: Source, key: Source, limits_past: bool, width: int) -> Band:
+    width = min(width, INT64_MAX)
+    return Band(query, key, width if limits_past else None, None if limits_past else width)
+
+
+def same(one: Side, other: Side) -> Lowered:
+    query, key = (one, other) if one.axes & QUERY else (other, one)
+    return Band(query.as_source(), key.as_source(), 0, 0)
+
+
+def position_test(name: str, side: Side, bound: int) -> Lowered | None:
+    """A comparison of a position with a number, where that needs no tensor."""
+    if side.is_natural and name in ("ge", "lt") and bound <= 0:
+        return ALWAYS if name == "ge" else NEVER
+    if side.line is None or side.line[0] < 0 or not side.axes & KEY or reach_of(bound) >= 2**62:
+        return None
+    position = bound - side.line[1]
+    if abs(side.line[1]) >= 2**62 or name not in ("le", "lt", "ge", "gt"):
+        return None
+    if name in ("le", "lt"):
+        return KeyWithin(POSITION, INT64_MIN, position if name == "le" else position - 1)
+    return KeyWithin(POSITION, position if name == "ge" else position + 1, INT64_MAX)

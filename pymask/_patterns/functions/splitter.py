@@ -1,0 +1,414 @@
+"""Calls a mask_mod on stand-ins, and keeps track of what each tensor in it stands for.
+
+A stand-in is a meta tensor, so the function sees the right type, dtype and shape, and nothing that
+slips past this mode can read a wrong value. Whatever the splitter does not know, it never guesses.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from ..._compat import flex_indexing
+from ..._core.checks import MAX_OFFSET
+from ..._core.expression import ALWAYS, NEVER
+from ..._core.geometry import Axis, Geometry
+from ..._core.primitives import POSITION, Lowered, Source, at_position
+from ..._core.wire import COUNTED, SHIFTED
+from .evaluation import READS_NO_VALUE, flattened, name_of
+from .lookups import Lookup, Matches
+from .operations import NAMES, Undecided, Unknown, across_sides, any_match, as_test, on_one_side
+from .sides import BOTH, HEAD, KEY, QUERY, SAMPLE, USUAL, WHOLE, Side, Value, axes_of, known, reach_of
+
+_META = torch.device("meta")
+_IN_PLACE = {
+    "iand": "and",
+    "ior": "or",
+    "ixor": "xor",
+    "iadd": "add",
+    "add_": "add",
+    "isub": "sub",
+    "sub_": "sub",
+}
+_ON_WHOLE_TABLES = ("eq", "ne", "le", "lt", "ge", "gt")
+
+
+class Split(NamedTuple):
+    lowered: Lowered  # it may hold Undecided tests
+    axes: int
+    is_general: bool  # it is right for any geometry of natural positions
+
+
+def split(
+    function: Callable[..., Any],
+    at: Source,
+    geometry: Geometry,
+    batch: int,
+    heads: int,
+    trusted: bool = False,
+) -> Split:
+    """`batch` and `heads` are what `b` and `h` run over. A `trusted` position lies within every table."""
+    splitter = _Splitter(at, geometry, batch, trusted, _META)
+    result = _run(function, splitter, heads)
+    if trusted or not is_dynamo_compiling() or isinstance(result.lowered, Undecided):
+        return result
+    # Dynamo answers `q.is_cuda` itself. So a second call, on the real device, must do what the first did.
+    again = _Splitter(at, geometry, batch, trusted, geometry.device)
+    result = _run(function, again, heads)
+    return result if again.calls == splitter.calls else _given_up("it asks for its device")
+
+
+def _given_up(reason: str) -> Split:
+    return Split(Undecided(reason), SAMPLE | HEAD | BOTH, False)
+
+
+def _run(function: Callable[..., Any], splitter: "_Splitter", heads: int) -> Split:
+    geometry, batch = splitter.geometry, splitter.batch
+    try:
+        indices = [splitter.counter(SAMPLE, batch), splitter.counter(HEAD, heads)]
+        indices += [splitter.position(QUERY, geometry.rows), splitter.position(KEY, geometry.columns)]
+        stand_ins = [splitter.stand_in(index) for index in indices]
+        with splitter:
+            result = function(*stand_ins)
+        value = splitter.resolved(_value_of(result))
+        test = as_test(value, geometry.columns.length) if isinstance(value, Value) else None
+        if test is not None and not splitter.has_failed:
+            return Split(test, value.axes, not splitter.used_geometry)
+        reason = "its result is no single bool"
+    except Exception as error:  # if the function is at fault, evaluating it will raise this again
+        reason = f"it raised {type(error).__name__} on stand-ins"
+    return _given_up(reason)
+
+
+def _value_of(argument: Any) -> Any:
+    return getattr(argument, "stands_for", argument) if isinstance(argument, Tensor) else argument
+
+
+def _mapped(change: Callable[[Any], Any], argument: Any) -> Any:
+    if isinstance(argument, dict):
+        return {name: _mapped(change, item) for name, item in argument.items()}
+    if isinstance(argument, slice):
+        return slice(change(argument.start), change(argument.stop), change(argument.step))
+    if type(argument) is tuple or type(argument) is list:
+        items = [_mapped(change, item) for item in argument]
+        return tuple(items) if type(argument) is tuple else items
+    return change(argument)
+
+
+class _Splitter(TorchFunctionMode):
+    def __init__(
+        self, at: Source, geometry: Geometry, batch: int, trusted: bool, pretended: torch.device
+    ) -> None:
+        super().__init__()
+        self.at, self.geometry, self.device = at, geometry, geometry.device
+        self.batch, self.trusted = batch, trusted
+        self.pretended = pretended  # the device of the stand-ins
+        self.calls: list[str] = []
+        self.used_geometry = False
+        self.has_failed = False  # even if the function caught the error
+        self.holds_tables = False  # changing one in place would now change an earlier result
+        self.shared: list[Tensor] = []  # stand-ins that may be views of each other
+        self.sample: Side | None = None
+
+    def stand_in(self, value: Value) -> Tensor:
+        tensor = torch.empty(value.shape, dtype=value.dtype, device=self.pretended)
+        tensor.stands_for = value  # type: ignore[attr-defined]
+        return tensor
+
+    def counter(self, axis: int, count: int) -> Side:
+        def make() -> Tensor:
+            self.used_geometry = True
+            return torch.arange(count, device=self.device).reshape(
+                (-1, 1, 1) if axis == SAMPLE else (1, -1, 1)
+            )
+
+        side = Side(axis, torch.int64, make, reach=2**31)
+        self.sample = side if axis == SAMPLE else self.sample
+        return side
+
+    def position(self, side: int, axis: Axis) -> Side:
+        def make() -> Tensor:
+            self.used_geometry = True
+            return self.at.read(axis, self.device)[0][:, None]
+
+        reach = None
+        if self.trusted or (self.at.is_position() and axis.placing == COUNTED):
+            reach = USUAL if self.trusted else reach_of(axis.offset) + 2**31
+        elif self.at.is_position() and axis.placing == SHIFTED:
+            reach = MAX_OFFSET + 2 * USUAL
+        is_shared = self.at.is_position() and (axis.places is None or self.trusted)
+        position = Side(side if is_shared else side | SAMPLE, torch.int64, make, reach=reach)
+        position.source = self.at
+        if position.fits:
+            position.line = 1, 0
+            position.is_natural = self.trusted
+        return position
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        try:
+            return self._apply(func, args, kwargs or {})
+        except Exception:
+            self.has_failed = True
+            raise
+
+    def _apply(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, given = name_of(func), flattened((args, kwargs))
+        values = [_value_of(item) for item in given]
+        self.calls.append(name)
+        if self.device != _META:
+            if any(isinstance(value, Tensor) and value.is_meta for value in values):
+                raise RuntimeError("a stand-in was used where the splitter could not see")
+            # Compiled code may have read a stand-in's device.
+            if any(isinstance(item, torch.device) and item == _META for item in given):
+                args, kwargs = _mapped(self._real_device, (args, kwargs))
+        writes = (
+            (name.endswith("_") and name not in NAMES)
+            or name in _IN_PLACE
+            or name == "setitem"
+            or "out" in kwargs
+        )
+        if not any(isinstance(value, Value) for value in values):
+            if self.holds_tables and (
+                writes or name in ("imul", "ifloordiv", "imod", "ilshift", "irshift", "ipow")
+            ):
+                raise RuntimeError("a table changes while it is in use")
+            return func(*args, **kwargs)
+        if name in READS_NO_VALUE:
+            return self._about(func, name, args, kwargs)
+        if name in _IN_PLACE and not kwargs:
+            return self._in_place(_IN_PLACE[name], args[0], args[1])
+        if writes or (name.startswith("i") and name[1:] in (*NAMES, "pow", "truediv")):
+            raise RuntimeError("a tensor changes in place")
+        if (
+            name == "to"
+            and len(args) + len(kwargs) == 2
+            and self._is_own_device(args[1] if len(args) > 1 else kwargs.get("device"))
+        ):
+            return args[0]
+        result = self._known(func, name, args, kwargs)
+        if result is not None:
+            return self.stand_in(result)
+        results = self._any(func, name, args, kwargs)
+        stand_ins = _mapped(self.stand_in, results)
+        self.shared += [
+            item for item in (*given, *flattened(stand_ins)) if isinstance(_value_of(item), Value)
+        ]
+        return stand_ins
+
+    def _real_device(self, item: Any) -> Any:
+        return self.device if isinstance(item, torch.device) and item == _META else item
+
+    def _is_own_device(self, item: object) -> bool:
+        return isinstance(item, torch.device) and item == self.device
+
+    def _about(
+        self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """A question about a tensor's kind, or a new tensor like it, is put to a real one."""
+        value = _value_of(args[0])
+        is_single = (
+            name in ("new_ones", "new_zeros") and len(flattened((args[1:], kwargs.get("size", ())))) == 0
+        )
+        if (
+            is_single
+            and kwargs.get("dtype") is torch.bool
+            and self._is_own_device(kwargs.get("device", self.device))
+        ):
+            is_true = name == "new_ones"
+            constant = Side(0, torch.bool, lambda: torch.full((1, 1, 1), is_true, device=self.device))
+            constant.test = ALWAYS if is_true else NEVER
+            return self.stand_in(constant)
+        if not isinstance(value, Value) or any(
+            isinstance(_value_of(item), Value) for item in flattened((args[1:], kwargs))
+        ):
+            raise RuntimeError("a new tensor takes its values from a stand-in")
+        answer = func(torch.empty(value.shape, dtype=value.dtype, device=self.device), *args[1:], **kwargs)
+        if name == "get" and isinstance(answer, Tensor):
+            raise RuntimeError("an attribute is a view of a stand-in")
+        return answer
+
+    def _in_place(self, name: str, target: Tensor, other: Any) -> Tensor:
+        own = _value_of(target)
+        result = self._pointwise(name, [own, _value_of(other)], None)
+        if (
+            not isinstance(own, Value)
+            or result is None
+            or result.dtype != own.dtype
+            or any(item is target for item in self.shared)
+        ):
+            raise RuntimeError("a tensor changes in place")
+        target.stands_for = result  # type: ignore[attr-defined]
+        return target
+
+    def resolved(self, value: Any) -> Any:
+        """Carries out a lookup of one side."""
+        if not isinstance(value, Lookup) or value.axes & BOTH == BOTH:
+            return value
+        table, index = value.table, value.indices[-1]
+        is_by_sample = (
+            len(value.indices) == 2 and value.indices[0] is self.sample and table.shape[0] == self.batch
+        )
+        if (
+            len(value.shape) == 0
+            and (len(value.indices) == 1 or is_by_sample)
+            and self._lies_within(index, table.shape[-1])
+        ):
+            side = Side(value.axes, value.dtype, lambda: value.gathered().data())
+            side.source = at_position(table)  # the kernels read it where it lies
+            return side
+        return value.gathered()
+
+    def _lies_within(self, index: object, length: int) -> bool:
+        if not isinstance(index, Side) or index.source is not POSITION:
+            return False
+        axis = self.geometry.rows if index.axes & QUERY else self.geometry.columns
+        return self.trusted if axis.places is not None else 0 <= axis.offset <= length - axis.length
+
+    def _known(
+        self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Value | None:
+        first = _value_of(args[0]) if args else None
+        if name == "getitem":
+            return self._looked_up(first, args[1] if type(args[1]) is tuple else (args[1],))
+        if name == "any" and isinstance(first, Matches) and [*args[1:], *kwargs.values()] in ([], [0], [-1]):
+            return any_match(first) if "keepdim" not in kwargs else None
+        operands = [_value_of(item) for item in (*args, *kwargs.values())]
+        if isinstance(first, Lookup) and first.axes & BOTH == BOTH and not kwargs:
+            is_against_number = NAMES.get(name) in _ON_WHOLE_TABLES and type(operands[1]) in (int, float)
+            if is_against_number or name == "bool":
+                return Lookup(func(first.table, *args[1:]), first.indices)
+        if name == "div" and kwargs == {"rounding_mode": "floor"}:
+            return self._pointwise("floordiv", operands[:2], None)
+        if name not in NAMES or (kwargs and NAMES[name] != "clamp"):
+            return None
+        if name.startswith("logical") and not all(
+            getattr(item, "dtype", None) is torch.bool for item in operands
+        ):
+            return None
+        if name == "where" and (func is not torch.where or len(args) != 3):
+            return None
+
+        def run(*data: Any) -> Any:
+            return func(*data[: len(args)], **dict(zip(kwargs, data[len(args) :], strict=True)))
+
+        return self._pointwise(NAMES[name], operands, run)
+
+    def _pointwise(self, name: str, operands: list[Any], run: Callable[..., Tensor] | None) -> Value | None:
+        operands = [self.resolved(operand) for operand in operands]
+        widest = torch.bool
+        for operand in operands:
+            if isinstance(operand, Value) and operand.dtype in WHOLE:
+                widest = torch.promote_types(widest, operand.dtype)
+        for place, operand in enumerate(operands):
+            if isinstance(operand, Tensor):
+                # A 0-dim tensor widens some operations and not others, so it must widen none.
+                if (
+                    operand.dim() > 0
+                    or operand.dtype not in (*WHOLE, torch.bool)
+                    or torch.promote_types(widest, operand.dtype) != widest
+                ):
+                    return None
+                self.used_geometry = True
+                operands[place] = known(0, operand.to(self.device, copy=True).reshape(1, 1, 1))
+        if axes_of(*operands) & BOTH == BOTH:
+            return across_sides(name, operands, self.geometry.columns.length)
+        operation = _BY_NAME.get(name) if run is None else run
+        if operation is None:
+            return None
+        return on_one_side(
+            name, operands, lambda: operation(*[o.data() if isinstance(o, Side) else o for o in operands])
+        )
+
+    def _looked_up(self, table: Any, indices: tuple[Any, ...]) -> Lookup | None:
+        terms = tuple(self.resolved(_value_of(index)) for index in indices)
+        for term in terms:
+            is_index = isinstance(term, Side) and term.is_whole() and term.dtype in (torch.int64, torch.int32)
+            if not is_index and type(term) is not int:
+                return None
+        if isinstance(table, Lookup):
+            table, terms = table.table, table.indices + terms
+        if not isinstance(table, Tensor) or table.device != self.device or len(terms) > table.dim():
+            return None
+        self.holds_tables = self.used_geometry = True
+        lookup = Lookup(table, terms)
+        return lookup if len(lookup.shape) > 0 else self.resolved(lookup)
+
+    def _any(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An operation of no special meaning. It gives values in the shape of the operation's result."""
+        arguments = _mapped(lambda item: self.resolved(_value_of(item)), (args, kwargs))
+        values = [item for item in flattened(arguments) if isinstance(item, Value)]
+        axes = axes_of(*values)
+        if axes & BOTH != BOTH:
+            return self._under_vmap(func, arguments, values, axes)
+        if is_dynamo_compiling():  # compiled code evaluates every cell of such a function anyway
+            raise RuntimeError("the function mixes its sides")
+        reasons = [value.reason for value in values if isinstance(value, Unknown)]
+        reason = reasons[0] if reasons else f"it mixes them in `{name}`"
+        if name == "getitem":  # a 0-dim meta tensor is no index
+            indices = args[1] if type(args[1]) is tuple else (args[1],)
+            args = (
+                args[0],
+                tuple(
+                    0
+                    if isinstance(index, Tensor) and index.dim() == 0 and index.dtype in WHOLE[:2]
+                    else index
+                    for index in indices
+                ),
+            )
+        args, kwargs = _mapped(
+            lambda item: item.to(_META) if isinstance(item, Tensor) else item, (args, kwargs)
+        )
+        return _mapped(lambda out: Unknown(axes, out.dtype, tuple(out.shape), reason), func(*args, **kwargs))
+
+    def _under_vmap(self, func: Callable[..., Any], arguments: Any, sides: list[Any], axes: int) -> Any:
+        """The function is written for single values, and vmap runs it on many as torch itself would."""
+
+        def run(*data: Tensor) -> Any:
+            def real(item: Any) -> Any:
+                return data[[side is item for side in sides].index(True)] if isinstance(item, Side) else item
+
+            args, kwargs = _mapped(real, arguments)
+            if name_of(func) != "getitem":
+                return func(*args, **kwargs)
+            with flex_indexing():  # type: ignore[union-attr]
+                return func(*args, **kwargs)
+
+        data = [side.data() for side in sides]
+        mapped: Callable[..., Any] = run
+        for dim, axis in ((2, BOTH), (1, HEAD), (0, SAMPLE)):
+            size = max([tensor.shape[dim] for tensor in data if tensor.shape[dim] != 1] or [1])
+            for place, (side, tensor) in enumerate(zip(sides, data, strict=True)):
+                sizes = [size if index == dim else -1 for index in range(tensor.dim())]
+                data[place] = tensor.expand(sizes) if side.axes & axis else tensor.select(dim, 0)
+            if axes & axis:
+                mapped = torch.vmap(mapped, tuple(0 if side.axes & axis else None for side in sides))
+
+        def as_side(result: Tensor) -> Side:
+            if result.device != self.device:
+                raise RuntimeError("a value is on another device")
+            for dim, axis in enumerate((SAMPLE, HEAD, BOTH)):
+                result = result if axes & axis else result.unsqueeze(dim)
+            return known(axes, result)
+
+        self.holds_tables = self.used_geometry = True
+        results = mapped(*data)
+        return as_side(results) if isinstance(results, Tensor) else _mapped(as_side, results)
+
+
+_BY_NAME: dict[str, Callable[..., Tensor]] = {
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "add": torch.add,
+    "sub": torch.sub,
+    "floordiv": torch.floor_divide,
+}

@@ -1,0 +1,75 @@
+"""FlexAttention's `create_block_mask` and `create_mask`, without compiling or visiting every cell.
+
+Change only the import. Signatures, defaults and results are those of the installed torch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import pymask
+
+from ._internal import bind, flex_attention, load_mask_mod, to_block_mask
+
+__all__ = ["create_block_mask", "create_mask", "load_mask_mod"]
+
+# Pickles record this module, which leaves the private ones free to move.
+load_mask_mod.__module__ = __name__
+
+
+def create_block_mask(
+    mask_mod: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: torch.device | str | int | None = None,
+    BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
+) -> "flex_attention.BlockMask":
+    """torch's BlockMask for `mask_mod`, which is also the result's own `mask_mod`.
+
+    As in torch, a `B` or `H` of None means index 0, and `device` defaults to the accelerator. `_compile`
+    is accepted and has nothing to do. The last three options need a torch that has them.
+    """
+    mask = _mask(mask_mod, B, H)
+    request = bind(mask._formula, Q_LEN, KV_LEN, 0, device=_device(device))
+    options = {
+        "separate_full_blocks": separate_full_blocks,
+        "compute_dq_write_order": compute_dq_write_order,
+        "dq_kv_order": dq_kv_order,
+    }
+    return to_block_mask(request, BLOCK_SIZE, options, mask_mod)
+
+
+def create_mask(
+    mod_fn: Callable[..., Tensor],
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: torch.device | str | int | None = None,
+) -> Tensor:
+    """torch's `[B, H, Q_LEN, KV_LEN]` mask for a `mask_mod`. A `score_mod` is left to torch."""
+    try:
+        return _mask(mod_fn, B, H).to_dense(Q_LEN, KV_LEN, q_offset=0, device=_device(device))
+    except TypeError:  # torch takes functions that give no bool, and raises any real fault itself
+        pass
+    from torch.nn.attention.flex_attention import create_mask as torch_create_mask
+
+    return torch_create_mask(mod_fn, B, H, Q_LEN, KV_LEN, _device(device))
+
+
+def _mask(function: Callable[..., Tensor], batch: int | None, heads: int | None) -> "pymask.Mask":
+    return pymask.from_mask_mod(
+        function, batch_size=1 if batch is None else batch, num_heads=1 if heads is None else heads
+    )
+
+
+def _device(device: Any) -> Any:
+    return (torch.accelerator.current_accelerator() or "cpu") if device is None else device

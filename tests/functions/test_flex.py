@@ -1,0 +1,98 @@
+"""pymask.flex against torch's functions of the same names."""
+
+import inspect
+import re
+
+import pytest
+import torch
+from cases import TABLES, assert_same_bits, seeds
+from hypothesis import given, note, settings
+from programs import BATCH, HEADS, LONGEST, random_program
+from test_splitter import is_split, torchs_mask
+from torch.nn.attention import flex_attention as theirs
+
+import pymask as pm
+from benchmarks.gym import gym_masks
+
+GYM = gym_masks(512)
+OPTIONS = [
+    name
+    for name in inspect.signature(theirs.create_block_mask).parameters
+    if "_" in name[1:] and name.islower()
+]
+
+
+def assert_same_block_mask(*arguments, **options):
+    actual, expected = (module.create_block_mask(*arguments, **options) for module in (pm.flex, theirs))
+    assert type(actual) is type(expected)
+    assert vars(actual).keys() == vars(expected).keys() >= set(TABLES)
+    for name, value in vars(expected).items():
+        if isinstance(value, torch.Tensor):
+            assert_same_bits(getattr(actual, name), value)
+        else:
+            assert getattr(actual, name) == value, name
+
+
+@pytest.mark.parametrize("name", ["create_block_mask", "create_mask"])
+def test_signatures_and_defaults(name):
+    ours, expected = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(getattr(module, name)).parameters.values()]
+        for module in (pm.flex, theirs)
+    )
+    assert ours[: len(expected)] == expected
+
+
+@pytest.mark.parametrize("name", GYM)
+def test_attention_gym(kernel_device, name):
+    function, q_len, kv_len = (
+        gym_masks(512, kernel_device)[name] if kernel_device.type == "cuda" else GYM[name]
+    )
+    arguments = function, None, None, q_len, kv_len, kernel_device
+    expected = theirs.create_mask(*arguments)
+    assert 0 < expected.sum() < expected.numel()
+    assert torch.equal(pm.flex.create_mask(*arguments), expected)
+    assert_same_block_mask(*arguments, BLOCK_SIZE=(32, 16))
+    assert is_split(GYM[name].function, q_len, batch_size=1, num_heads=1)
+
+
+def test_every_mask_of_attention_gym_is_used():
+    from attn_gym import masks
+
+    offered = {name for name in vars(masks) if re.fullmatch(r"generate_\w+|causal_mask|\w+_mask_mod", name)}
+    assert len(offered) > 15
+    assert offered <= set(re.findall(r"gym\.(\w+)", inspect.getsource(gym_masks)))
+
+
+@settings(max_examples=settings.default.max_examples // 2)
+@given(seeds)
+def test_random_programs(rng):
+    function, source = random_program(rng)
+    note(source)
+    shape = (
+        rng.choice([None, BATCH]),
+        rng.choice([None, HEADS]),
+        rng.randint(1, LONGEST),
+        rng.randint(1, LONGEST),
+    )
+    if torchs_mask(function, *shape) is not None:
+        options = {name: rng.random() < 0.5 for name in OPTIONS if name != "mask_mod"}
+        assert_same_block_mask(function, *shape, "cpu", rng.choice([1, 4, (8, 3), 128]), **options)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda s, b, h, q, k: torch.where(k <= q, s, -torch.inf), lambda b, h, q, k: q - k]
+)
+def test_create_mask_takes_what_is_no_mask_mod(function):
+    assert_same_bits(
+        *(module.create_mask(function, 2, 1, 3, 4, "cpu").contiguous() for module in (pm.flex, theirs))
+    )
+
+
+def test_under_compile(fresh_dynamo):
+    function = GYM["documents"].function
+    actual = torch.compile(pm.flex.create_block_mask, fullgraph=True, backend="aot_eager")(
+        function, None, None, 512, 512, "cpu"
+    )
+    expected = theirs.create_block_mask(function, None, None, 512, 512, "cpu")
+    for name in TABLES:
+        assert_same_bits(getattr(actual, name), getattr(expected, name))

@@ -1,0 +1,257 @@
+"""from_mask_mod against torch's own evaluation of the same function."""
+
+import pickle
+import random
+import traceback
+
+import pytest
+import torch
+from cases import rows_of, seeds, splittable, unsplittable
+from hypothesis import given, note, settings
+from programs import BATCH, HEADS, LONGEST, random_program
+from torch.nn.attention.flex_attention import and_masks, create_mask, noop_mask, or_masks
+
+import pymask as pm
+from pymask._backends import native, opaque
+from pymask._backends.binding import bind
+from pymask._core.expression import leaves
+
+
+def is_split(function, length=LONGEST, **sizes):
+    return bind(pm.from_mask_mod(function, **sizes)._formula, length).backend is native
+
+
+def torchs_mask(function, *shape):
+    """None if torch does not accept the function."""
+    try:
+        return create_mask(function, *shape, device="cpu")
+    except (RuntimeError, TypeError, OverflowError):
+        return None
+
+
+@settings(max_examples=settings.default.max_examples * 2)
+@given(seeds)
+def test_random_programs(monkeypatch, rng):
+    monkeypatch.setattr(opaque, "_TILE", 4)
+    function, source = random_program(rng)
+    note(source)
+    whole = torchs_mask(function, BATCH, HEADS, LONGEST, LONGEST)
+    if whole is not None:
+        mask = pm.from_mask_mod(function, batch_size=BATCH, num_heads=HEADS)
+        q, k = rng.choice([0, 0, 9]), rng.choice([0, 0, 5])
+        places = rng.choice(
+            [{"q_offset": q}, {"q_offset": torch.tensor(q)}, {"q_indices": range(q, LONGEST)}]
+        )
+        assert torch.equal(
+            mask.to_dense(LONGEST - q, LONGEST - k, kv_offset=k, **places), whole[:, :, q:, k:]
+        )
+
+
+def test_most_random_programs_are_accepted_and_many_split():
+    """Otherwise the test above would compare torch with itself."""
+    functions = [random_program(random.Random(seed))[0] for seed in range(100)]
+    accepted = [function for function in functions if torchs_mask(function, BATCH, HEADS, 2, 2) is not None]
+    assert len(accepted) >= 80
+    assert 30 <= sum(is_split(function, batch_size=BATCH, num_heads=HEADS) for function in accepted) <= 75
+
+
+IDS = torch.tensor([0, 0, 1, 1, 1, 2] * 7)
+EXTREME = torch.tensor([-(2**63), 2**63 - 1, 0, -1, 2**62] * 8)
+NARROW = torch.tensor([-128, 127, 100, -100, 0] * 8, dtype=torch.int8)
+REAL = torch.tensor([0.1, torch.nan, 2.0**24, 2.0**24 + 2, -0.0] * 8)
+TABLE = torch.arange(1600).view(40, 40) % 7 < 3
+
+
+def in_place(b, h, q, k):
+    seen = k <= q
+    alias = seen
+    seen &= q - k < 5
+    return alias
+
+
+def through_a_view(b, h, q, k):
+    own = q + 0
+    view = own.view(())
+    view += 3
+    return k <= own
+
+
+def hides_errors(b, h, q, k):
+    try:
+        return (k <= q).logical_not_()
+    except Exception:
+        return k < 0
+
+
+def asks_about_types(b, h, q, k):
+    gap = q - k
+    is_plain = isinstance(gap, torch.Tensor) and gap.dim() == 0 and gap.dtype is torch.int64 and q.is_cpu
+    return gap >= torch.tensor(0 if is_plain else 5, device=q.device)
+
+
+SPLIT = {
+    "noop": noop_mask,
+    "and_masks": and_masks(lambda b, h, q, k: k <= q, or_masks(noop_mask, lambda b, h, q, k: k < 3)),
+    "wrapping int64": lambda b, h, q, k: (EXTREME[q] - EXTREME[k]).abs() <= 2**62,
+    "wrapping int8": lambda b, h, q, k: NARROW[q] + NARROW[k] > NARROW[k],
+    "wrapping positions": lambda b, h, q, k: q * 2**62 - k * 2**61 >= 0,
+    "negative indices": lambda b, h, q, k: (IDS[q - 3] == IDS[-k]) & TABLE[-q, k - 40],
+    "floats on one side": lambda b, h, q, k: (REAL[q] > 0) | ((q / 4).floor().long() == k // 4),
+    "residues": lambda b, h, q, k: ((q - k).abs() % 5 < 2) ^ ((q + k) % 3 == 1),
+    "in place": in_place,
+    "types": asks_about_types,
+}
+OPAQUE = {
+    "product": lambda b, h, q, k: (q * k) % 3 == 0,
+    "floats": lambda b, h, q, k: REAL[q] - REAL[k] >= 1,
+    "NaN": lambda b, h, q, k: ~(REAL[q] < REAL[k]),
+    "Toeplitz": lambda b, h, q, k: TABLE[0][q - k] & (k <= q),
+    "wrapping residue": lambda b, h, q, k: (EXTREME[q] - EXTREME[k]) % 3 == 0,
+    "hundreds of terms": or_masks(*(lambda b, h, q, k, n=n: q * 7 - k * 3 == 2 * n for n in range(300))),
+    "view": through_a_view,
+    "hidden error": hides_errors,
+    "nested vmap": lambda b, h, q, k: torch.vmap(lambda x: x >= k)(torch.stack([q, q // 2])).all(),
+    "constant": lambda b, h, q, k: torch.tensor(True),
+}
+
+
+@pytest.mark.parametrize("name", SPLIT | OPAQUE)
+def test_awkward_functions_give_torchs_answer(kernel_device, monkeypatch, name):
+    monkeypatch.setattr(opaque, "_TILE", 8)
+    function = (SPLIT | OPAQUE)[name]
+    if kernel_device.type == "cpu":
+        assert torch.equal(
+            pm.from_mask_mod(function).to_dense(40), create_mask(function, 1, 1, 40, 40, "cpu")
+        )
+    assert is_split(function) == (name in SPLIT)
+
+
+def test_position_functions_lower_like_patterns():
+    mask = pm.from_mask_mod(lambda b, h, q, k: ((q >= k) & (q - k < 8)) | (k < 1) & (k <= q))
+    assert not any(test.reads_tensors() for test in leaves(bind(mask._formula, 9).lowered()))
+    assert mask.to_sdpa(8) == {"attn_mask": None, "is_causal": True}
+
+
+def test_a_function_runs_only_on_undecided_tiles():
+    cells = []
+
+    def function(b, h, q, k):
+        return (k <= q) & (q - k < 100) & ((q * k) % 3 == 0)
+
+    def counting(function, samples, heads, q, k):
+        cells.append(q.shape[1] * k.shape[1])
+        return evaluate(function, samples, heads, q, k)
+
+    from pymask._patterns.functions.pattern import evaluate
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pymask._patterns.functions.pattern.evaluate", counting)
+        blocks = pm.from_mask_mod(function).to_block_mask(4096)
+    assert blocks.kv_num_blocks.flatten().tolist() == [1] + [2] * 31
+    assert 0 < sum(cells) <= 63 * 128**2 + 1
+
+
+def test_a_much_slower_path_says_so(monkeypatch):
+    monkeypatch.setattr(opaque, "_CELLS_WORTH_A_WARNING", 300**2)
+    with pytest.warns(RuntimeWarning, match="could not split.*`mul`"):
+        pm.from_mask_mod(OPAQUE["product"]).to_block_mask(300)
+
+
+def test_a_closure_is_read_anew():
+    width = torch.tensor(1)
+    mask = pm.from_mask_mod(lambda b, h, q, k: (q - k).abs() < width)
+    assert rows_of(mask.to_dense(2)) == "10 01"
+    width += 1
+    assert rows_of(mask.to_dense(2)) == "11 11"
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (lambda b, h, q, k: 1 / 0, ZeroDivisionError),
+        (lambda b, h, q, k: IDS[q + 40] == IDS[k], IndexError),
+        (lambda b, h, q, k: TABLE[q, k + 38], IndexError),
+        (lambda b, h, q, k: k <= q and k > 0, RuntimeError),
+    ],
+)
+def test_an_error_arrives_with_its_traceback(function, kind, backend):
+    out = torch.full((1, 1, 4, 4), 7.0)
+    with pytest.raises(kind) as caught:
+        pm.from_mask_mod(function).to_dense(4, backend=backend, out=out)
+    assert function.__code__ in [frame.f_code for frame, _ in traceback.walk_tb(caught.value.__traceback__)]
+    assert (out == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (
+            lambda o: pm.from_mask_mod(lambda b, h, q, k: k <= q + b).to_dense(3, **o),
+            ValueError,
+            "uses b.*batch_size",
+        ),
+        (
+            lambda o: pm.from_mask_mod(lambda b, h, q, k: q * k > IDS[h], batch_size=2).to_dense(3, **o),
+            ValueError,
+            "uses h.*num_heads",
+        ),
+        (lambda o: pm.from_mask_mod(noop_mask).to_dense(2, 3, **o), ValueError, "q_offset=0 aligns"),
+        (lambda o: pm.from_mask_mod(lambda b, h, q, k: q - k).to_dense(3, **o), TypeError, "0-dim bool"),
+        (lambda o: pm.from_mask_mod(lambda s, b, h, q, k: s), TypeError, r"must take \(b, h, q, k\)"),
+        (lambda o: pm.from_mask_mod(IDS), TypeError, "function"),
+        (lambda o: pm.from_mask_mod(noop_mask, num_heads=-1), ValueError, "num_heads"),
+        (
+            lambda o: (pm.from_mask_mod(noop_mask, batch_size=3) & pm.prefix([1, 2])).to_dense(3, **o),
+            ValueError,
+            "batch of 1, or 2",
+        ),
+    ],
+)
+def test_mistakes(call, kind, message, backend):
+    with pytest.raises(kind, match=message):
+        call({"backend": backend})
+
+
+def test_it_pickles_if_the_function_does():
+    assert pickle.loads(pickle.dumps(pm.from_mask_mod(noop_mask, num_heads=2))).to_dense(2).shape == (
+        1,
+        2,
+        2,
+        2,
+    )
+    with pytest.raises((pickle.PicklingError, AttributeError)):
+        pickle.dumps(pm.from_mask_mod(lambda b, h, q, k: k <= q))
+
+
+@pytest.mark.parametrize("function", [splittable, unsplittable])
+def test_compiled_outputs_and_attention(fresh_dynamo, function):
+    def build(widths, valid, query):
+        mask = pm.from_mask_mod(
+            lambda b, h, q, k: function(widths, b, h, q, k), batch_size=2, num_heads=2
+        ) & pm.padding(valid)
+        length = valid.shape[1]
+        return mask.to_dense(length), mask.count(length), pm.attention(query, query, query, mask)
+
+    graphs = []
+    compiled = torch.compile(
+        build, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for length in (70, 33):
+        valid = torch.arange(length) >= torch.tensor([[0], [4]])
+        arguments = torch.randint(8, (2, 2)), valid, torch.randn(2, 2, length, 8)
+        torch.testing.assert_close(compiled(*arguments), build(*arguments))
+    assert ["pymask.dense" in graph.code for graph in graphs] == [function is splittable]
+
+
+@pytest.mark.parametrize("function", [asks_about_types, through_a_view, lambda b, h, q, k: k <= q.real])
+def test_compiled_code_is_not_fooled_by_stand_ins(fresh_dynamo, function):
+    build = torch.compile(lambda: pm.from_mask_mod(function).to_dense(9), fullgraph=True, backend="eager")
+    assert torch.equal(build(), create_mask(function, 1, 1, 9, 9, "cpu"))
+
+
+def test_a_function_that_splits_reads_no_value(monkeypatch):
+    """Reading a meta tensor raises. Here pymask takes one for a device whose tensors hold values."""
+    monkeypatch.setattr("pymask._backends.binding._META", None)
+    ids, table = IDS.to("meta"), TABLE.to("meta")
+    mask = pm.from_mask_mod(lambda b, h, q, k: ((ids[q] - ids[k]).abs() < 2) & table[q // 2, k // 2])
+    assert mask.to_block_mask(40, device="meta").kv_indices.is_meta
