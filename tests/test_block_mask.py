@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,3 +90,14 @@ def test_compiled_flex_attention_matches_sdpa_and_compiles_once(device, fresh_dy
         expected = F.scaled_dot_product_attention(query, key, value, mask.to_dense(200, 300, **geometry))
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("options", [{"separate_full_blocks": False}, {"compute_dq_write_order": True}])
+def test_takes_the_options_of_create_block_mask(backend, options):
+    if not set(options) <= set(inspect.signature(create_block_mask).parameters):
+        pytest.skip("this torch lacks the option")
+    actual = pm.causal().to_block_mask(300, backend=backend, **options)
+    expected = create_block_mask(lambda b, h, q, k: k <= q, 1, 1, 300, 300, "cpu", **options)
+    torch.testing.assert_close(*({**vars(mask), "mask_mod": None} for mask in (actual, expected)))
+    with pytest.raises(TypeError, match="unexpected keyword 'BLOCK_SIZE'"):
+        pm.causal().to_block_mask(300, BLOCK_SIZE=64)

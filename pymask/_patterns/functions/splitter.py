@@ -184,7 +184,7 @@ class _Splitter(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in READS_NO_VALUE:
             return self._about(func, name, args, kwargs)
-        if name in _IN_PLACE and not kwargs:
+        if name in _IN_PLACE and len(args) == 2 and not kwargs:
             return self._in_place(_IN_PLACE[name], args[0], args[1])
         if writes or (name.startswith("i") and name[1:] in (*NAMES, "pow", "truediv")):
             raise RuntimeError("a tensor changes in place")
@@ -288,7 +288,7 @@ class _Splitter(TorchFunctionMode):
                 return Lookup(func(first.table, *args[1:]), first.indices)
         if name == "div" and kwargs == {"rounding_mode": "floor"}:
             return self._pointwise("floordiv", operands[:2], None)
-        if name not in NAMES or (kwargs and NAMES[name] != "clamp"):
+        if name not in NAMES or (NAMES[name] not in ("clamp", "where") and (kwargs or len(args) > 2)):
             return None
         if name.startswith("logical") and not all(
             getattr(item, "dtype", None) is torch.bool for item in operands
@@ -339,7 +339,7 @@ class _Splitter(TorchFunctionMode):
         if not isinstance(table, Tensor) or table.device != self.device or len(terms) > table.dim():
             return None
         self.holds_tables = self.used_geometry = True
-        lookup = Lookup(table, terms)
+        lookup = Lookup(table if is_dynamo_compiling() else table.resolve_neg(), terms)
         return lookup if len(lookup.shape) > 0 else self.resolved(lookup)
 
     def _any(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
