@@ -24,11 +24,7 @@ FAULTS = {
         "place + 1 - kVectorBytes",
     ),
     "missing barrier": ("cuda/tree_ranks.cu", "__syncthreads();\n      size +=", "size +="),
-    "read past the padding": (
-        "cuda/key_words.cuh",
-        "table.holds(first + count - 1)",
-        "table.holds(first + count - 2)",
-    ),
+    "read past the padding": ("cuda/tile_formula.cuh", "first + columns_ - 1", "first + columns_ - 2"),
     "every second stretch of keys": ("cuda/dense.cu", "first += kStretch", "first += 2 * kStretch"),
     "only 32 trees": (
         "cuda/tree_ranks.cu",

@@ -48,15 +48,18 @@ PYMASK_SHARED auto with_width(int width, Body body) {
   return body(uint16_t{});
 }
 
-PYMASK_SHARED int64_t load(const View& view, int64_t sample, int64_t head, int64_t index,
-                           int64_t item = 0) {
-  const char* address =
-      view.start(sample, head) + index * view.token_stride + item * view.item_stride;
+PYMASK_SHARED int64_t value_at(const View& view, const char* address) {
   const uint64_t bits =
       with_width(view.width, [=](auto type) -> uint64_t { return read<decltype(type)>(address); });
   const int spare = 64 - 8 * view.width;
   if (view.encoding == Encoding::kSigned) return int64_t(bits << spare) >> spare;
   return int64_t(bits & view.magnitude_bits());
+}
+
+PYMASK_SHARED int64_t load(const View& view, int64_t sample, int64_t head, int64_t index,
+                           int64_t item = 0) {
+  return value_at(view,
+                  view.start(sample, head) + index * view.token_stride + item * view.item_stride);
 }
 
 }  // namespace pymask

@@ -6,16 +6,23 @@
 
 namespace pymask::cuda {
 
-// Bit i says whether lane i's value is below this lane's limit, given that both are at most `most`.
-// A vote gathers one binary digit of all the values, so the 32 comparisons run side by side.
-__device__ __forceinline__ uint32_t values_below(uint32_t value, uint32_t limit, uint32_t most) {
-  uint32_t below = 0;
+// Bit i says whether lane i's `low` is below this lane's `end`, and its `high` not below `begin`.
+// No low or high is above `most`. A vote gathers one binary digit of them all, so the 32
+// comparisons run side by side.
+__device__ __forceinline__ uint32_t small_keys_meeting(uint32_t begin, uint32_t end, uint32_t low,
+                                                       uint32_t high, uint32_t most) {
+  uint32_t below_begin = 0, below_end = 0;
 #pragma unroll 1
   for (uint32_t digit = 1; digit <= most; digit *= 2) {
-    const uint32_t zeros = lanes_where((value & digit) == 0);
-    below = limit & digit ? below | zeros : below & zeros;
+    const auto compare = [&](uint32_t value, uint32_t limit, uint32_t below) {
+      const uint32_t zeros = lanes_where((value & digit) == 0);
+      return limit & digit ? below | zeros : below & zeros;
+    };
+    below_begin = compare(high, begin, below_begin);
+    below_end = compare(low, end, below_end);
   }
-  return below;
+  if (begin > most) return 0;
+  return (end > most ? kAllLanes : below_end) & ~below_begin;
 }
 
 // Bit i says whether lane i's key meets this lane's query.
@@ -25,10 +32,9 @@ __device__ __forceinline__ uint32_t keys_meeting(Interval query, Interval key) {
   const uint64_t spread = distance(hull.low, hull.high);
   if (present == 0 || spread == 0) return query.contains(hull.low) ? present : 0;
   if (spread < INT32_MAX) {
-    const uint32_t values = uint32_t(spread) + 1;
-    const Span met = overlap(query, hull.low, values);
-    return present & values_below(distance(hull.low, key.low), met.end, values) &
-           ~values_below(distance(hull.low, key.high), met.begin, values);
+    const Span met = overlap(query, hull.low, spread + 1);
+    return present & small_keys_meeting(met.begin, met.end, distance(hull.low, key.low),
+                                        distance(hull.low, key.high), spread);
   }
   uint32_t bits = 0;
 #pragma unroll 1
@@ -69,19 +75,19 @@ __device__ __forceinline__ uint32_t scattered_keys(const Plane& plane, const Ste
 
 // Some consecutive entries of a tensor, read by loops so plain that their loads overlap.
 struct KeyEntries {
-  const View& table;
-  int64_t first;
+  const View* table;
+  const char* start;
   int count;
 
-  __device__ __forceinline__ bool all_present() const {
-    return table.holds(first) && table.holds(first + count - 1);
+  __device__ __forceinline__ const char* address_of(int column) const {
+    return start + column * table->token_stride;
   }
 
   // Calls visit(word, entry) with this lane's entry of each word. Lanes past the end get the last.
   template <class Bits, class Visit>
-  __device__ __forceinline__ void for_each(const Plane& plane, Visit visit) const {
-    const int64_t stride = table.token_stride;
-    const char* address = table.start(plane.sample, plane.head) + (first + lane_index()) * stride;
+  __device__ __forceinline__ void for_each(Visit visit) const {
+    const int64_t stride = table->token_stride;
+    const char* address = address_of(lane_index());
     const int whole_words = uint32_t(count) / kLanes, rest = uint32_t(count) % kLanes;
 #pragma unroll 4
     for (int word = 0; word < whole_words; ++word, address += kLanes * stride) {
@@ -96,26 +102,30 @@ struct KeyEntries {
 struct KeySurvey {
   uint32_t changed = kAllLanes;  // the word may differ from the one before it
   uint32_t wanted = kAllLanes;   // the word may hold a value that some query accepts
+  bool first_wanted = true;
 };
 
 // Ids come in long runs, and most are far from a tile's queries, so few words need more than this.
-__device__ __forceinline__ KeySurvey survey_keys(const Plane& plane, KeyEntries entries,
-                                                 Interval accepted) {
-  KeySurvey own{0, 0};
-  with_width(entries.table.width, [&](auto type) {
+__device__ __forceinline__ KeySurvey survey_keys(KeyEntries entries, Interval accepted) {
+  KeySurvey own{0, 0, false};
+  with_width(entries.table->width, [&](auto type) {
     using Bits = decltype(type);
     // Wrapping at the entries' width may take a value for accepted that is not, never the reverse.
     const Bits low = Bits(accepted.low);
     const Bits reach = Bits(lesser<uint64_t>(distance(accepted.low, accepted.high), Bits(-1)));
-    Bits previous = 0;
-    entries.for_each<Bits>(plane, [&](int word, Bits value) {
+    Bits previous = read<Bits>(entries.address_of(lesser(lane_index(), entries.count - 1)));
+    own.first_wanted = Bits(previous - low) <= reach;
+    entries.for_each<Bits>([&](int word, Bits value) {
       const uint32_t bit = __funnelshift_lc(1u << 31, 0, word);  // none for word 0
       if (value != previous) own.changed |= bit;
       if (Bits(value - low) <= reach) own.wanted |= bit;
       previous = value;
     });
   });
-  return {warp_or(own.changed), warp_or(own.wanted)};
+  const uint32_t wanted = warp_or(own.wanted);
+  const bool first_wanted = any_lane(own.first_wanted);
+  // Between two words that no query wants, a change makes no difference.
+  return {warp_or(own.changed) & (wanted | wanted << 1 | first_wanted), wanted, first_wanted};
 }
 
 }  // namespace pymask::cuda

@@ -83,8 +83,9 @@ class TileFormula {
     if (step.scattered) {
       const int entry = int(entry_of(plane_, step, token));
       if (!keys_count_up || step.relation == Relation::kTable) {
-        return join_words(joiner, step, KeySurvey(),
-                          [&](Interval key) { return scattered_keys(plane_, step, entry, key); });
+        return join_words(joiner, KeySurvey(), [&](int column) {
+          return scattered_keys(plane_, step, entry, key_side(plane_, step, key_token(column)));
+        });
       }
       paint_ranges(step, entry, first_place(by_index), spare);
       return join_level(joiner, kMixed, spare);
@@ -92,16 +93,25 @@ class TileFormula {
     const Interval query = query_side(plane_, step, token);
     if (keys_count_up) return join_cells(joiner, cells_within(query, first_place(by_index)));
     KeySurvey survey;
+    KeyEntries entries{nullptr, nullptr, columns_};
     if (places_count_up && from_tensor) {
-      const KeyEntries entries{plane_.views[step.key.view], first_place(by_index), columns_};
-      if (entries.all_present()) {
+      const View& table = plane_.views[step.key.view];
+      const int64_t first = first_place(by_index);
+      if (table.holds(first) && table.holds(first + columns_ - 1)) {
+        entries = {&table, table.start(plane_.sample, plane_.head) + first * table.token_stride,
+                   columns_};
         if (step.relation == Relation::kKeyFlag) return join_flags(joiner, entries);
         const Interval accepted = keeps_value ? warp_hull(query) : everything();
         if (accepted.empty()) return joiner.state_given(false);
-        survey = survey_keys(plane_, entries, accepted);
+        survey = survey_keys(entries, accepted);
       }
     }
-    return join_words(joiner, step, survey, [&](Interval key) { return keys_meeting(query, key); });
+    const bool keys_are_entries = entries.table && keeps_value;
+    return join_words(joiner, survey, [&](int column) {
+      return keys_meeting(query, keys_are_entries
+                                     ? only(value_at(*entries.table, entries.address_of(column)))
+                                     : key_side(plane_, step, key_token(column)));
+    });
   }
 
   __device__ __forceinline__ int64_t first_place(bool by_index) const {
@@ -145,35 +155,31 @@ class TileFormula {
   }
 
   __device__ __forceinline__ TileState join_flags(Joiner joiner, KeyEntries flags) const {
-    with_width(flags.table.width, [&](auto type) {
+    with_width(flags.table->width, [&](auto type) {
       using Bits = decltype(type);
-      const Bits magnitude = Bits(flags.table.magnitude_bits());
-      flags.for_each<Bits>(plane_, [&](int word, Bits flag) {
-        joiner.join(word, lanes_where((flag & magnitude) != 0));
-      });
+      const Bits magnitude = Bits(flags.table->magnitude_bits());
+      flags.for_each<Bits>(
+          [&](int word, Bits flag) { joiner.join(word, lanes_where((flag & magnitude) != 0)); });
     });
     return joiner.state();
   }
 
   // For any keys. Equal words in a row are tested once, and only if that can change a cell.
   template <class Test>
-  __device__ __forceinline__ TileState join_words(Joiner joiner, const Step& step, KeySurvey survey,
+  __device__ __forceinline__ TileState join_words(Joiner joiner, KeySurvey survey,
                                                   Test test) const {
 #pragma unroll 1
     for (int word = 0; word < words();) {
       const uint32_t later_changes = __funnelshift_rc(survey.changed, 0, word);
       const int end = later_changes ? lesser(word + __ffs(later_changes), words()) : words();
+      const bool is_wanted = word == 0 ? survey.first_wanted : survey.wanted >> (word - 1) & 1;
       uint32_t bits = 0;
-      if (word == 0 || ((survey.wanted >> (word - 1) & 1) &&
-                        (end > word + 1 || any_lane(joiner.open(word) != 0)))) {
-        const int column = lesser(word * kLanes + lane_index(), columns_ - 1);
-        bits = test(key_side(plane_, step, key_token(column)));
+      if (is_wanted && (end > word + 1 || any_lane(joiner.open(word) != 0))) {
+        bits = test(lesser(word * kLanes + lane_index(), columns_ - 1));
       }
-      if (word == 0) {
-        const bool repeats = end == words();
-        if ((repeats || survey.wanted == 0) && !any_lane(bits != 0))
-          return joiner.state_given(false);
-        if (repeats && !any_lane(bits != kAllLanes)) return joiner.state_given(true);
+      if (word == 0 && end == words()) {
+        if (!any_lane(bits != 0)) return joiner.state_given(false);
+        if (!any_lane(bits != kAllLanes)) return joiner.state_given(true);
       }
 #pragma unroll 4
       for (; word < end; ++word) joiner.join(word, bits);
