@@ -5,6 +5,7 @@ Under tools/sanitized.sh, reads out of bounds are caught too.
 """
 
 import argparse
+import filecmp
 import os
 import random
 import re
@@ -128,12 +129,18 @@ def judge(mutant: Mutant) -> str:
         path.write_text(source)
 
 
+def copy_if_changed(source: str, target: str) -> None:
+    """So that only what changed is compiled again."""
+    if not os.path.exists(target) or not filecmp.cmp(source, target, shallow=False):
+        shutil.copy(source, target)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("places", nargs="*", help="only mutants at these, such as dense.cu or dense.cu:40:7")
     parser.add_argument("--sample", type=int, help="only this many, drawn with a fixed seed")
     arguments = parser.parse_args()
-    shutil.copytree(ROOT / "csrc", TREE / "csrc", copy_function=shutil.copy, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "csrc", TREE / "csrc", copy_function=copy_if_changed, dirs_exist_ok=True)
     os.chdir(ROOT)
     os.environ.update(PYMASK_SIMULATED_TREE=str(TREE), PYMASK_WERROR="0")
     sys.path.insert(0, str(ROOT / "tests"))
