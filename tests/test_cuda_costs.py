@@ -4,6 +4,7 @@ An H100 can issue about 75 warp instructions in the time that its memory takes a
 """
 
 import functools
+import math
 import random
 
 import pytest
@@ -44,6 +45,12 @@ def images(batch, length):
     return pm.causal() | pm.groups(ids.where(ids % 2 == 0, -1))
 
 
+def neighbourhood(batch, length):
+    """A square grid. At an odd length, a few tokens lie off it."""
+    side = math.isqrt(length)
+    return pm.neighborhood((side, side), 7)
+
+
 def per_head(batch, length):
     return pm.per_head([pm.causal(), pm.sliding_window(256, sinks=4)]) & left_padding(batch, length)
 
@@ -57,6 +64,7 @@ MASKS = {
     "sinks": (lambda b, n: pm.sliding_window(1024, sinks=4) & left_padding(b, n), 75, 200),
     "chunks": (lambda b, n: pm.causal() & pm.chunked(500) & left_padding(b, n), 75, 200),
     "image groups": (images, 75, 200),
+    "2-D neighbourhood": (neighbourhood, 75, 200),
     "per_head": (per_head, 75, 200),
 }
 
