@@ -129,3 +129,16 @@ def test_flex_attention(fresh_dynamo):
             actual = tiny("mistral", "flex_attention")(**inputs).logits
     assert pm.hf.stats() == {"native": 1, "handed_back": 0}
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_packed_flex_attention_at_a_second_length(fresh_dynamo):
+    """The second length makes Inductor's sizes symbolic, those of the mask_mod's tensors included."""
+    reference, model = tiny("llama", "sdpa"), tiny("llama", "flex_attention")
+    for length in (200, 300):
+        positions = torch.arange(length)[None] % 90
+        inputs = {"input_ids": positions % 50, "position_ids": positions, "use_cache": False}
+        with torch.no_grad():
+            expected = reference(**inputs).logits
+            with pm.hf.enabled():
+                torch.testing.assert_close(model(**inputs).logits, expected, atol=1e-4, rtol=1e-4)
+        assert pm.hf.stats() == {"native": 1, "handed_back": 0}
