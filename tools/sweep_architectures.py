@@ -24,6 +24,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import pymask
 
 SECONDS, MOST_PARAMETERS, MOST_BYTES = 180, 150e6, 10 << 30
+LENGTH = 320  # enough for several tiles
 # Patterns for the names of a config's ints, and what to make them.
 LAYERS = r"(num|n)(_hidden|_decoder)?_layers?|(en|de)coder_layers|depth"
 EXPERTS = r"(moe_)?num(_local)?_experts|n_routed_experts"
@@ -71,9 +72,10 @@ def padded(length: int) -> torch.Tensor:
 
 def inputs_for(model: Any) -> dict[str, torch.Tensor]:
     accepted, config = inspect.signature(model.forward).parameters, model.config
-    ids, inputs = torch.arange(24).reshape(2, 12) % 13 + 3, {}
+    length = min(LENGTH, max(12, (getattr(config.get_text_config(), "max_position_embeddings", 0) or 0) - 4))
+    ids, inputs = torch.arange(2 * length).reshape(2, length) % 13 + 3, {}
     if "input_ids" in accepted:
-        inputs = {"input_ids": ids, "attention_mask": padded(12)}
+        inputs = {"input_ids": ids, "attention_mask": padded(length)}
     elif "input_values" in accepted:
         inputs = {"input_values": torch.randn(2, 4000), "attention_mask": padded(4000)}
     elif "input_features" in accepted and hasattr(config, "max_source_positions"):
@@ -126,7 +128,9 @@ def compare(name: str, widths: bool, results: Connection) -> None:
     try:
         outputs = forward(build(name, "pymask", widths))
     except Exception as error:
-        results.send((masks, f"error: {type(error).__name__}"))
+        is_refusal = "cannot serve" in str(error) or error.args == ("pymask",)
+        results.send((masks, f"refused: {type(error).__name__}" if is_refusal else "EXCEPTION"))
+        print(f"{name}: {error!r:.300}", file=sys.stderr)
     else:
         # Rows without a key are zeros under SDPA, so either reference will do.
         results.send(
@@ -176,7 +180,7 @@ def main() -> int:
             for total, verdict in zip(totals, found, strict=True):
                 total[verdict] += 1
     print(f'\nenable(): {dict(totals[0])}\nattn_implementation="pymask": {dict(totals[1])}')
-    return 1 if any(total["DIFFERENT"] or total["UNFINISHED"] for total in totals) else 0
+    return 1 if any(verdict.isupper() for total in totals for verdict in total) else 0
 
 
 if __name__ == "__main__":
