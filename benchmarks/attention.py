@@ -10,7 +10,8 @@ from torch.nn.attention.flex_attention import flex_attention
 import pymask as pm
 
 from .blocks import document_ids
-from .timing import Report, Work, duration, in_fresh_process, peak_bytes, seconds
+from .report import Report, duration, size
+from .timing import Work, in_fresh_process, peak_bytes, seconds
 
 
 def inputs(
@@ -23,46 +24,60 @@ def inputs(
     ]
 
 
+def assert_close(actual: Tensor, expected: Tensor) -> None:
+    tolerance = 1e-4 if actual.is_cpu else 3e-2
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
 def with_backward(forward: Work, tensors: list[Tensor]) -> Work:
     return lambda: torch.autograd.grad(forward().sum(), tensors)
 
 
 def sparse(report: Report) -> None:
+    """SDPA gets a float mask, which it need not convert, and flex a `mask_mod` written by hand."""
     device = report.device
-    valid = (torch.arange(8191, device=device) >= 100).long()
+    valid = (torch.arange(8191, device=device) >= 100).int()
     ids = document_ids(8192, device, mean=520)
-    assert ids[-1] == 15
-    report.table("8 heads of 64", "pymask", "SDPA, dense mask ready", "compiled flex")
-    for name, mask, length, grad, target in (
-        ("8191 tokens, window 512, left padding", pm.sliding_window(512) & pm.padding(valid), 8191, False, 7),
-        ("The same, forward and backward", pm.sliding_window(512) & pm.padding(valid), 8191, True, 4),
-        ("8192 tokens in 16 causal documents", pm.causal() & pm.documents(ids), 8192, False, 7),
+    starts, lengths = torch.searchsorted(ids, ids).int(), ids.bincount().tolist()
+    assert len(lengths) == 16
+
+    def in_window(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (k <= q) & (k > q - 512) & (valid[k] != 0)
+
+    def in_document(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (k <= q) & (k >= starts[q])
+
+    def by_document(*tensors: Tensor) -> Tensor:
+        parts = zip(*(tensor.split(lengths, 2) for tensor in tensors), strict=True)
+        return torch.cat([F.scaled_dot_product_attention(*part, is_causal=True) for part in parts], 2)
+
+    window, packed = pm.sliding_window(512) & pm.padding(valid), pm.causal() & pm.documents(ids)
+    targets = {"SDPA": 7, "flex": 1, "`is_causal` on each document": 0}
+    report.table("8 heads of 64", "pymask", *targets)
+    for name, mask, function, length in (
+        ("8191 tokens, window 512, left padding", window, in_window, 8191),
+        ("The same, forward and backward", window, None, 8191),
+        ("8192 tokens in 16 causal documents", packed, in_document, 8192),
     ):
-        tensors = inputs(device, length, length, grad=grad)
+        tensors = inputs(device, length, length, grad=function is None)
         work = [
             partial(pm.attention, *tensors, mask),
-            partial(F.scaled_dot_product_attention, *tensors, mask.to_dense(length)),
+            partial(F.scaled_dot_product_attention, *tensors, **mask.to_sdpa(length, dtype=tensors[0].dtype)),
         ]
-        tolerance = 1e-4 if device.type == "cpu" else 3e-2
-        # The first rows may see no key, where GPU backends differ.
-        torch.testing.assert_close(
-            work[0]()[:, :, 100:], work[1]()[:, :, 100:], atol=tolerance, rtol=tolerance
-        )
-        if grad:
+        if function is not None:
+            blocks = pm.flex.create_block_mask(function, None, None, length, length, device)
+            work.append(partial(torch.compile(flex_attention, dynamic=False), *tensors, block_mask=blocks))
+        if mask is packed:
+            work.append(partial(by_document, *tensors))
+        for rival in work[1:]:
+            # The first rows may see no key, where GPU backends differ.
+            assert_close(work[0]()[:, :, 100:], rival()[:, :, 100:])
+        if function is None:
             work = [with_backward(forward, tensors) for forward in work]
-        else:
-            work.append(
-                partial(
-                    torch.compile(flex_attention, dynamic=False),
-                    *tensors,
-                    block_mask=mask.to_block_mask(length),
-                )
-            )
-        own, dense, *flex = seconds(device, *work, rounds=3)
-        report.row(name, duration(own), duration(dense), duration(flex[0]) if flex else "")
-        report.goal(f"{name}, against SDPA", dense / own, least=target)
-        if flex:
-            report.goal(f"{name}, against flex", flex[0] / own, least=1)
+        times = seconds(device, *work, rounds=3)
+        report.row(name, *map(duration, times), *[""] * (4 - len(times)))
+        for (rival_name, target), time in zip(targets.items(), times[1:], strict=False):
+            report.goal(f"{name}, against {rival_name}", time / times[0], least=target if function else 4)
 
 
 def overhead(report: Report) -> None:
@@ -85,12 +100,12 @@ def overhead(report: Report) -> None:
 
         def plain(mask: pm.Mask = mask, tensors: list[Tensor] = tensors) -> Tensor:
             return F.scaled_dot_product_attention(
-                *tensors, **mask.to_sdpa(tensors[0].shape[2], tensors[1].shape[2])
+                *tensors, **mask.to_sdpa(tensors[0].shape[2], tensors[1].shape[2], dtype=tensors[0].dtype)
             )
 
-        own, peer = seconds(device, partial(pm.attention, *tensors, mask), plain, rounds=15)
-        report.row(name, duration(own), duration(peer))
-        worst = max(worst, own / max(1.1 * peer, peer + 50e-6))
+        own, rival = seconds(device, partial(pm.attention, *tensors, mask), plain, rounds=15)
+        report.row(name, duration(own), duration(rival))
+        worst = max(worst, own / max(1.1 * rival, rival + 50e-6))
     report.goal("Little to skip: worst time over the allowance of 10% or 50 µs", worst, most=1)
 
 
@@ -112,6 +127,6 @@ def scaling(report: Report) -> None:
     for name, grad in (("forward", False), ("forward and backward", True)):
         times = seconds(device, *(windowed(device, length, grad) for length in lengths), rounds=3)
         peaks = [in_fresh_process(windowed_peak, str(device), length, grad) for length in lengths]
-        report.row(name, *map(duration, times), *(f"{peak / 2**20:.0f} MiB" for peak in peaks))
+        report.row(name, *map(duration, times), *map(size, peaks))
         report.goal(f"8k to 80k tokens, {name}: growth of time", times[1] / times[0], most=12)
         report.goal(f"8k to 80k tokens, {name}: growth of peak memory", peaks[1] / peaks[0], most=12)

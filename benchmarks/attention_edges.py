@@ -8,15 +8,11 @@ from torch import Tensor
 
 import pymask as pm
 
-from .attention import inputs, with_backward
-from .timing import Report, Work, duration, in_fresh_process, peak_bytes, seconds
+from .attention import assert_close, inputs, with_backward
+from .report import Report, duration, size
+from .timing import Work, in_fresh_process, peak_bytes, seconds
 
 sdpa = F.scaled_dot_product_attention
-
-
-def assert_close(actual: Tensor, expected: Tensor) -> None:
-    tolerance = 1e-4 if actual.is_cpu else 3e-2
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
 def training_mask(name: str, length: int, device: torch.device) -> pm.Mask:
@@ -48,7 +44,7 @@ def training_memory(report: Report) -> None:
     plain = 0.0
     for name in ("causal", "five padding tokens", "a hole every 100 tokens", "two documents"):
         peak = in_fresh_process(training_peak, str(report.device), name)
-        report.row(name, f"{peak / 2**20:.0f} MiB")
+        report.row(name, size(peak))
         if plain:
             report.goal(f"Training at 32k, {name}: peak memory over plain causal's", peak / plain, most=2)
         plain = plain or peak
@@ -203,7 +199,7 @@ def very_long(report: Report) -> None:
     report.table("One head", "400k tokens", "4M tokens", "Peak at 400k", "Peak at 4M")
     times = seconds(device, *(narrow_window(device, length) for length in lengths), rounds=2)
     peaks = [in_fresh_process(narrow_window_peak, str(device), length) for length in lengths]
-    report.row("Window 128", *map(duration, times), *(f"{peak / 2**20:.0f} MiB" for peak in peaks))
+    report.row("Window 128", *map(duration, times), *map(size, peaks))
     report.goal("400k to 4M tokens: growth of time", times[1] / times[0], most=12)
     report.goal("400k to 4M tokens: growth of peak memory", peaks[1] / peaks[0], most=12)
 

@@ -6,7 +6,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import pymask as pm
 
-from .timing import Report, duration, in_fresh_process, peak_bytes, seconds
+from .report import Report, duration
+from .timing import in_fresh_process, peak_bytes, seconds
 
 
 def document_ids(length: int, device: torch.device, mean: int = 1500) -> Tensor:
@@ -45,17 +46,17 @@ def block_masks(report: Report) -> None:
         lambda: compiled(mask_mod, 1, 1, length, length, device=device),
     )
     assert all(map(torch.equal, tables(builders[0]()), tables(builders[1]())))
-    own, peer = seconds(device, *builders)
-    report.table("BlockMask", "pymask", "Peer", "Its time")
+    own, rival = seconds(device, *builders)
+    report.table("BlockMask", "pymask", "Rival", "Its time")
     report.row(
-        "32k tokens, window 1024, documents", duration(own), "compiled `create_block_mask`", duration(peer)
+        "32k tokens, window 1024, documents", duration(own), "compiled `create_block_mask`", duration(rival)
     )
-    report.goal("BlockMask at 32k against compiled `create_block_mask`", peer / own, least=100)
+    report.goal("BlockMask at 32k against compiled `create_block_mask`", rival / own, least=100)
 
     for name, length in (("128k", 2**17), ("1M", 2**20)):
         ids = document_ids(length, device)
         shapes = [table.shape for table in tables(packed(ids))]
-        own, peer = seconds(
+        own, rival = seconds(
             device,
             lambda ids=ids: packed(ids),
             lambda shapes=shapes: [
@@ -63,8 +64,8 @@ def block_masks(report: Report) -> None:
             ],
         )
         report.row(
-            f"{name} tokens, causal, documents", duration(own), "`torch.full` of its tensors", duration(peer)
+            f"{name} tokens, causal, documents", duration(own), "`torch.full` of its tensors", duration(rival)
         )
-    report.goal("BlockMask at 1M, time over allocating and filling its tensors", own / peer, most=3)
+    report.goal("BlockMask at 1M, time over allocating and filling its tensors", own / rival, most=3)
     peak = in_fresh_process(peak_over_tables, str(device), length)
     report.goal("BlockMask at 1M, peak memory over its tensors", peak, most=1.25)

@@ -8,7 +8,8 @@ from transformers import AutoModel, MistralConfig, PreTrainedModel
 import pymask as pm
 
 from .dense import left_padding, theirs
-from .timing import Report, duration, seconds
+from .report import Report, duration, percent
+from .timing import seconds
 
 
 def _compare(report: Report, name: str, model: PreTrainedModel, length: int, target: float) -> None:
@@ -65,4 +66,4 @@ def pretrained(report: Report) -> None:
             rounds=3,
         )
     report.table("SmolLM2-135M, 4 x 512 tokens", "Forward pass", "transformers' mask", "Share")
-    report.row("sdpa", duration(step), duration(mask), f"{mask / step:.2%}")
+    report.row("sdpa", duration(step), duration(mask), percent(mask / step))

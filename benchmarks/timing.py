@@ -1,4 +1,4 @@
-"""Timing, peak memory and report tables, on any device."""
+"""Timing and peak memory, on any device."""
 
 import math
 import statistics
@@ -30,18 +30,22 @@ def _elapsed(work: Work, calls: int, device: torch.device) -> float:
 
 
 def seconds(device: torch.device, *contenders: Work, rounds: int = 5) -> list[float]:
-    """The median time of a call of each. They take turns, in runs of about 20 ms after a warm-up."""
-    calls = []
+    """The median time of a call of each. They take turns of about 20 ms, each after a warm-up call.
+
+    A call that takes over a second is steady enough to be timed once.
+    """
+    calls, runs = [], []
     for work in contenders:
         work()
-        calls.append(max(1, round(0.02 / _elapsed(work, 1, device))))
-    runs: list[list[float]] = [[] for _ in contenders]
+        trial = _elapsed(work, 1, device)
+        calls.append(0 if trial > 1 else max(1, round(0.02 / trial)))
+        runs.append([trial] if trial > 1 else [])
     for _ in range(rounds):
         for work, count, times in zip(contenders, calls, runs, strict=True):
-            # A virtual machine is slow to hand back memory that lay free during another's turn.
-            if not times or times[-1] < 1:
+            if count:
+                # A virtual machine is slow to hand back memory that lay free during another's turn.
                 work()
-            times.append(_elapsed(work, count, device))
+                times.append(_elapsed(work, count, device))
     return [statistics.median(times) for times in runs]
 
 
@@ -81,46 +85,3 @@ def in_fresh_process(function: Callable[..., float], *arguments: object) -> floa
 
 def geometric_mean(values: Iterable[float]) -> float:
     return math.exp(statistics.mean(map(math.log, values)))
-
-
-def duration(value: float) -> str:
-    return (
-        f"{value * 1e6:.3g} µs"
-        if value < 9.99e-4
-        else f"{value * 1e3:.3g} ms"
-        if value < 0.999
-        else f"{value:.3g} s"
-    )
-
-
-class Report:
-    """Prints Markdown, and remembers the targets that were missed."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.missed: list[str] = []
-        self._results: list[tuple[str, ...]] = []
-
-    def table(self, *headings: str) -> None:
-        print()
-        self.row(*headings)
-        self.row(*["---"] * len(headings))
-
-    def row(self, *cells: object) -> None:
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-    def goal(
-        self, work: str, ratio: float, *, least: float = 0, most: float = math.inf, on: str = "cpu"
-    ) -> None:
-        """A ratio, with a target if this is the kind of device that it was set for."""
-        target = (f"≥ {least:g}x" if least else f"≤ {most:g}x") if self.device.type == on else ""
-        if target and not least <= ratio <= most:
-            self.missed.append(work)
-            target += " **missed**"
-        self._results.append((work, f"{ratio:.2f}x", target))
-
-    def summary(self) -> None:
-        self.table("Work", "Measured", "Target")
-        for result in self._results:
-            self.row(*result)
-        self._results.clear()
