@@ -2,6 +2,7 @@
 
 import gc
 import random
+import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -99,3 +100,18 @@ def test_another_thread_is_not_traced(fresh_dynamo, tracer):
     else:
         torch.export.export(Pausing(), (torch.ones(1),), strict=False)
     assert len(flags) == 1
+
+
+INTERRUPTED = """
+import os, signal, threading, pymask as pm
+threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    (pm.dilated(3) | pm.dilated(5)).count(2**24)
+except KeyboardInterrupt:
+    print(pm.causal().count(3000).sum().item())
+"""
+
+
+def test_ctrl_c_stops_a_kernel_that_would_run_for_hours():
+    result = subprocess.run([sys.executable, "-c", INTERRUPTED], capture_output=True, text=True, timeout=120)
+    assert result.stdout.split() == [str(3000 * 3001 // 2)], result.stderr
