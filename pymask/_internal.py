@@ -1,5 +1,6 @@
-"""All that `pymask.hf`, `pymask.legacy` and `pymask.flex` use beyond the public interface."""
+"""All that the public modules, such as `pymask.hf`, use beyond the public interface."""
 
+from ._api.comparison import assert_same_mask
 from ._attention.attender import Attender
 from ._attention.scoring import Scoring
 from ._backends.binding import Device, bind
@@ -39,6 +40,7 @@ __all__ = [
     "SplitFunction",
     "all_nonzero",
     "all_of",
+    "assert_same_mask",
     "bind",
     "flex_attention",
     "has_values",

@@ -1,19 +1,31 @@
-"""Helpers for testing models."""
+"""Helpers for testing masks and models."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-__all__ = ["assert_same_generation"]
+from ._internal import assert_same_mask
+
+__all__ = ["assert_same_generation", "assert_same_mask"]
+
+assert_same_mask.__module__ = __name__
 
 
 def assert_same_generation(a: Any, b: Any, *, atol: float = 1e-5, rtol: float = 1e-5) -> None:
     """Checks that two `generate` outputs have the same tokens, but for near-ties.
 
     Rounding can flip a near-tie, after which the two texts rightly part. So a sample may differ if
-    the two outputs' logits are close at its first difference. Pass `return_dict_in_generate=True`
-    and `output_logits=True` to `generate`, without beams. The defaults suit float32.
+    the two outputs' logits are close at its first difference.
+
+    Args:
+        a, b: Results of `generate(return_dict_in_generate=True, output_logits=True)`, without beams.
+        atol, rtol: How close those logits must be, as in `torch.allclose`. The defaults suit float32.
+
+    Raises:
+        AssertionError: The outputs differ. The message names the sample, the step and the gap.
+        TypeError: An output is a plain tensor of tokens.
+        ValueError: An output has no logits, or comes from beam search.
     """
     (prompts_a, tokens_a, logits_a), (prompts_b, tokens_b, logits_b) = _parts("a", a), _parts("b", b)
     if len(tokens_a) != len(tokens_b):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._backends.request import Request
 from .._core.checks import MAX_LENGTH, ceil_div, integer
-from .._core.geometry import Axis, Origin, as_rows
+from .._core.geometry import Axis, Geometry, Origin, as_rows
 from .._core.optional import axes
 from .._core.wire import EMPTY, FULL, LISTED, MIXED
 from .tiles import tile_states
@@ -25,18 +25,22 @@ class _Picture(NamedTuple):
     keys: range | list[int]
 
 
-def _picture(request: Request, sample: int, head: int, longest_exact: int, tiles: int) -> _Picture:
-    geometry = request.geometry
+def chosen_plane(geometry: Geometry, sample: int, head: int) -> Origin:
     sample = integer("sample", sample, 0, geometry.batch - 1)
     head = integer("head", head, 0, MAX_LENGTH if geometry.heads == 1 else geometry.heads - 1)
+    return Origin(sample, head if geometry.heads > 1 else 0)
+
+
+def _picture(request: Request, sample: int, head: int, longest_exact: int, tiles: int) -> _Picture:
+    geometry = request.geometry
+    plane = chosen_plane(geometry, sample, head)
     rows, columns = (1 if n <= longest_exact else ceil_div(n, tiles) for n in geometry.shape()[2:])
-    states = tile_states(request, rows, columns, Origin(sample, head if geometry.heads > 1 else 0))[
-        0, 0
-    ].cpu()
-    return _Picture(states, rows, columns, _places(geometry.rows, sample), _places(geometry.columns, sample))
+    states = tile_states(request, rows, columns, plane)[0, 0].cpu()
+    queries, keys = (places_on(axis, plane.sample) for axis in (geometry.rows, geometry.columns))
+    return _Picture(states, rows, columns, queries, keys)
 
 
-def _places(axis: Axis, sample: int) -> range | list[int]:
+def places_on(axis: Axis, sample: int) -> range | list[int]:
     first = axis.offset
     if axis.places is not None:
         is_listed = axis.placing == LISTED

@@ -61,6 +61,20 @@ def load_mask_mod(script: str, tables: tuple[Any, ...]) -> Callable[..., Tensor]
     return _MaskMod(run_script, script, tables)
 
 
+def ignores_sample(mask_mod: Any) -> bool:
+    """Whether it is a script whose only use of the sample is to make an index of 0."""
+    if not isinstance(mask_mod, functools.partial) or mask_mod.func is not run_script:
+        return False
+    lines = [line.split() for line in mask_mod.args[0].split(";")]
+    zeros = [
+        ["mul", str(SAMPLE), str(COLUMN + 1 + at)] for at, line in enumerate(lines) if line == ["int", "0"]
+    ]
+    return not any(
+        str(SAMPLE) in line[2 if line[0] in ("int", "at", "call") else 1 :] and line not in zeros
+        for line in lines
+    )
+
+
 def _moved(mask_mod: Any, device: Any) -> Any:
     if not isinstance(mask_mod, functools.partial) or mask_mod.func is not run_script:
         return mask_mod
