@@ -13,20 +13,26 @@ from torch.compiler import is_dynamo_compiling
 from ._backends.binding import Device, Offset, bind, concrete_device
 from ._compat import teach_dynamo_to_invert
 from ._core.checks import MAX_PATTERNS, describe
-from ._core.expression import AllOf, AnyOf, Branch, ByHead, Not, joined, map_leaves, negated
+from ._core.expression import AllOf, AnyOf, Branch, ByHead, Not, joined, leaves, map_leaves, negated
 from ._core.operands import POSITIONS, Operand, TensorLike, operand
 from ._core.optional import axes, flex_attention
 from ._core.pattern import Formula, Pattern, Placed, map_operands, size_within_limit, text
-from ._outputs import block_mask, dense, mha, pictures, rows, sdpa, varlen
+from ._core.shared_docs import with_shared_docs
+from ._core.slips import warn_of_slip
+from ._core.tracing import has_values, mode_for
+from ._outputs import block_mask, dense, explanation, mha, pictures, rows, sdpa, varlen
 
 
 class Mask:
     """Which keys each query may attend to. Patterns build one, and `&`, `|` and `~` combine them.
 
-    Outputs share these arguments. Column `j` is the key at `kv_offset + j`, or at `kv_indices[..., j]`,
-    where a negative entry is an empty slot. Row `i` is the query at `q_offset + i`, or at
-    `q_indices[..., i]`; by default the last query is the last key. `device`
-    defaults to that of the tensors given, and `backend` is "auto", "native" or "python".
+    A Mask is immutable and has no size. Each output gives it rows and columns, and reads its tensors anew.
+    It holds up to 64 patterns for each head. A geometry that looks like a slip raises a MaskWarning.
+
+    >>> print((causal() & padding([0, 1, 1])).draw(3))
+    ···
+    ·■·
+    ·■■
     """
 
     __slots__ = ("_formula", "_size")
@@ -94,18 +100,50 @@ class Mask:
     def at(self, positions: TensorLike) -> "Mask":
         """Makes the position patterns read `positions[b, q]` and `positions[b, k]` for `q` and `k`.
 
-        That gives chunks, sinks or a prefix for each document. The innermost `.at` wins.
+        Those are `causal`, both windows, `chunked`, `block_causal`, `prefix`, `dilated`, `neighborhood` and
+        `from_mask_mod`. That gives chunks, sinks or a prefix for each document. The innermost `.at` wins.
+
+        Args:
+            positions: Integers, `[N]` or `[B, N]`, with one for each token of the sequence.
+
+        Returns:
+            A new Mask.
+
+        Raises:
+            TypeError: `positions` does not hold integers.
+            ValueError: It has another rank.
+
+        Warns:
+            MaskWarning: The mask has no such pattern, so nothing changes.
         """
         held = operand(POSITIONS, positions)
-        return Mask(map_leaves(self._formula, lambda pattern: pattern.at(held)))
+        placed = map_leaves(self._formula, lambda pattern: pattern.at(held))
+        if has_values(mode_for([held.tensor])) and leaves(placed) == leaves(self._formula):
+            warn_of_slip(
+                f".at changes nothing in {self!r}, since only patterns of positions read it, and the "
+                "innermost .at wins. To reorder the rows and columns of any mask, pass q_indices and "
+                "kv_indices to the output. If nothing is to change, leave .at out"
+            )
+        return Mask(placed)
 
     def to(self, device: torch.device | str | int) -> "Mask":
-        """The same mask with its tensors on `device`. Those that a function captured do not move."""
+        """The same mask with its tensors on another device. Those that a function captured do not move.
+
+        Args:
+            device: A `torch.device`, its name or a GPU's index.
+
+        Returns:
+            A new Mask. A tensor that is already there is shared, and not copied.
+
+        Raises:
+            TypeError, ValueError: `device` names no device.
+        """
         target = concrete_device(device)
         return Mask(
             map_operands(self._formula, lambda held: Operand(held.role, held.to(target).tensor)), self._size
         )
 
+    @with_shared_docs
     def to_dense(
         self,
         q_len: int,
@@ -123,10 +161,21 @@ class Mask:
         batch_size: int | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """A `[B, H, Q, K]` tensor: bool, or `0.0` and `fill` (default `finfo(dtype).min`).
+        """The mask as a tensor, for eager attention or any kernel that takes one.
 
-        B and H are 1 if nothing varies along them, and `batch_size` expands B as a view.
-        `unmask_empty_rows` opens the rows that would see no key. `out` is filled and returned.
+        Args:
+            {geometry}
+            dtype: bool by default, where True attends. A floating type gives an additive mask, where 0 does.
+            fill: What a hidden cell of an additive mask holds. The default is `finfo(dtype).min`.
+            unmask_empty_rows: Whether a row that would see no key sees all of them.
+            batch_size: Expands a batch of 1 to this size, as a view.
+            out: A tensor to fill and return. It sets the dtype, the device and the batch.
+
+        Returns:
+            `[B, H, Q, K]`. B and H are 1 if nothing varies along them.
+
+        Raises:
+            {errors}
         """
         if out is not None:
             dense.check_out(out)
@@ -144,9 +193,11 @@ class Mask:
             beside,
             False,
             batch_size,
+            True,
         )
         return dense.to_dense(request, dtype, fill, unmask_empty_rows, batch_size, out)
 
+    @with_shared_docs
     def to_sdpa(
         self,
         q_len: int,
@@ -161,15 +212,35 @@ class Mask:
         dtype: torch.dtype = torch.bool,
         allow_sync: bool = False,
     ) -> dict[str, Any]:
-        """`attn_mask` and `is_causal` for SDPA, with no tensor wherever that is provably exact.
+        """Keywords for `scaled_dot_product_attention`, with no tensor wherever that is provably exact.
 
-        Padding of all ones is dropped on the CPU, and on a GPU only with `allow_sync`.
+        Args:
+            {geometry}
+            dtype: bool, or the queries' dtype for an additive mask of `-inf`, which SDPA need not convert.
+            allow_sync: Whether padding on a GPU may be read, to drop it if it is all ones. On the CPU it
+                always is.
+
+        Returns:
+            A dict of `attn_mask` and `is_causal`.
+
+        Raises:
+            {errors}
         """
         request = bind(
-            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend
+            self._formula,
+            q_len,
+            kv_len,
+            q_offset,
+            q_indices,
+            kv_offset,
+            kv_indices,
+            device,
+            backend,
+            warns=True,
         )
         return sdpa.to_sdpa(request, dtype, allow_sync)
 
+    @with_shared_docs
     def to_block_mask(
         self,
         q_len: int,
@@ -186,14 +257,33 @@ class Mask:
     ) -> "flex_attention.BlockMask":
         """A FlexAttention BlockMask equal to `create_block_mask`'s, without the dense mask.
 
-        `options` are those of the installed `create_block_mask`, such as `separate_full_blocks`. The result
-        can be pickled, and its `to` moves all that its `mask_mod` reads.
+        Args:
+            {geometry}
+            block_size: The rows and columns of a block, as one int or a pair.
+            options: Those of the installed `create_block_mask`, such as `separate_full_blocks`.
+
+        Returns:
+            A BlockMask whose `mask_mod` holds copies of what it reads. It can be pickled, and its `to` moves
+            those tensors too.
+
+        Raises:
+            {errors}
         """
         request = bind(
-            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend
+            self._formula,
+            q_len,
+            kv_len,
+            q_offset,
+            q_indices,
+            kv_offset,
+            kv_indices,
+            device,
+            backend,
+            warns=True,
         )
         return block_mask.to_block_mask(request, block_size, options)
 
+    @with_shared_docs
     def to_mha(
         self,
         q_len: int,
@@ -210,8 +300,17 @@ class Mask:
     ) -> Tensor:
         """The `attn_mask` of `nn.MultiheadAttention` and `nn.Transformer*`, in which **True hides**.
 
-        It is `[Q, K]` if nothing varies, and otherwise `[B * num_heads, Q, K]`. Rows with no key are
-        opened, so that no NaN arises.
+        Args:
+            {geometry}
+            num_heads: The module's number of heads.
+            batch_size: The input's batch. It is needed if the mask varies by head but not by sample.
+
+        Returns:
+            A bool `[Q, K]` if nothing varies, and otherwise `[B * num_heads, Q, K]`. A row with no key is
+            opened, so that no NaN arises.
+
+        Raises:
+            {errors}
         """
         request = bind(
             self._formula,
@@ -224,9 +323,11 @@ class Mask:
             device,
             backend,
             batch_size=batch_size,
+            warns=True,
         )
         return mha.to_mha(request, num_heads, batch_size)
 
+    @with_shared_docs
     def to_intervals(
         self,
         q_len: int,
@@ -239,11 +340,34 @@ class Mask:
         device: Device = None,
         backend: str = "auto",
     ) -> rows.Intervals:
-        """Each row's runs of seen columns, without the dense mask. Counting them syncs a GPU."""
+        """Each row's runs of seen columns, without the dense mask. Sizing the result syncs a GPU.
+
+        Args:
+            {geometry}
+
+        Returns:
+            `Intervals(start, end)`, each int32 `[B, H, Q, R]`, where R is the most runs that a row has.
+
+        Raises:
+            {errors}
+                It also cannot be traced.
+        """
         return rows.to_intervals(
-            bind(self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+            bind(
+                self._formula,
+                q_len,
+                kv_len,
+                q_offset,
+                q_indices,
+                kv_offset,
+                kv_indices,
+                device,
+                backend,
+                warns=True,
+            )
         )
 
+    @with_shared_docs
     def count(
         self,
         q_len: int,
@@ -256,20 +380,97 @@ class Mask:
         device: Device = None,
         backend: str = "auto",
     ) -> Tensor:
-        """How many keys each row sees, as int64 `[B, H, Q]`, without the dense mask."""
+        """How many keys each row sees, without the dense mask.
+
+        Args:
+            {geometry}
+
+        Returns:
+            An int64 `[B, H, Q]`.
+
+        Raises:
+            {errors}
+        """
         return rows.count(
-            bind(self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+            bind(
+                self._formula,
+                q_len,
+                kv_len,
+                q_offset,
+                q_indices,
+                kv_offset,
+                kv_indices,
+                device,
+                backend,
+                warns=True,
+            )
         )
 
     def to_varlen(
         self, seq_len: int, *, batch_size: int | None = None, device: Device = None
     ) -> varlen.Varlen:
-        """Metadata for FlashAttention's varlen kernels. It reads values, so it syncs a GPU.
+        """Metadata for FlashAttention's and torch's varlen kernels. It reads values, so it syncs a GPU.
 
-        The mask must be an `&` of padding, contiguous documents, causal and windows.
+        Args:
+            seq_len: The length of each padded sample.
+            batch_size: The number of samples, if the mask's tensors do not give it.
+            device: Where the result goes. It defaults to the device of the mask's tensors.
+
+        Returns:
+            `Varlen(indices, cu_seqlens, max_seqlen, window_size)`. Empty sequences are left out.
+
+        Raises:
+            TypeError: An argument has the wrong type.
+            ValueError: The mask is not an `&` of padding, contiguous documents, causal and windows, or a
+                window spans a hole in the padding.
+            RuntimeError: The call is being traced.
         """
         return varlen.to_varlen(self._formula, seq_len, batch_size, device)
 
+    @with_shared_docs
+    def explain(
+        self,
+        q_len: int,
+        kv_len: int | None = None,
+        *,
+        q_offset: Offset | None = None,
+        q_indices: TensorLike | None = None,
+        kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
+        device: Device = None,
+        backend: str = "auto",
+        cell: tuple[int, int],
+        sample: int = 0,
+        head: int = 0,
+    ) -> str:
+        """Says why one cell is seen or hidden.
+
+        Args:
+            {geometry}
+            cell: Its row and column.
+            sample, head: Whose cell it is.
+
+        Returns:
+            A sentence with the verdict, and then a line for each pattern, which holds there or hides it.
+
+        Raises:
+            {errors}
+        """
+        request = bind(
+            self._formula,
+            q_len,
+            kv_len,
+            q_offset,
+            q_indices,
+            kv_offset,
+            kv_indices,
+            device,
+            backend,
+            warns=True,
+        )
+        return explanation.explain(request, cell, sample, head)
+
+    @with_shared_docs
     def draw(
         self,
         q_len: int,
@@ -284,12 +485,24 @@ class Mask:
         sample: int = 0,
         head: int = 0,
     ) -> str:
-        """One line a row: `■` seen, `·` hidden and, where a large mask is tiled, `▒` partly seen."""
+        """The mask as text. A side of over 100 tokens is summed up in 64 tiles.
+
+        Args:
+            {geometry}
+            sample, head: Which one to draw.
+
+        Returns:
+            One line for each row, where `■` is seen, `·` is hidden and `▒` is a tile that is partly seen.
+
+        Raises:
+            {errors}
+        """
         request = bind(
             self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend
         )
         return pictures.draw(request, sample, head)
 
+    @with_shared_docs
     def plot(
         self,
         q_len: int,
@@ -305,7 +518,20 @@ class Mask:
         head: int = 0,
         ax: "axes.Axes | None" = None,
     ) -> "axes.Axes":
-        """Draws on matplotlib axes, labelled in absolute positions. Needs the `plot` extra."""
+        """Draws the mask with matplotlib, in up to 512 tiles a side, labelled with token positions.
+
+        Args:
+            {geometry}
+            sample, head: Which one to draw.
+            ax: The axes to draw on. By default a new figure is made.
+
+        Returns:
+            The axes.
+
+        Raises:
+            {errors}
+            ImportError: matplotlib, the `plot` extra, is not installed.
+        """
         request = bind(
             self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend
         )

@@ -17,8 +17,13 @@ PAGES = [
 ]
 
 
+pytestmark = pytest.mark.filterwarnings("error::pymask.MaskWarning")
+
+
 def run(*arguments):
-    return subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    assert result.returncode == 0 and "MaskWarning" not in result.stderr, result.stderr
+    return result.stdout
 
 
 @pytest.mark.download

@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 import pickletools
+import re
 import typing
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def interface(owner, path, names):
         if inspect.ismodule(member):
             yield from interface(member, f"{path}.{name}", member.__all__)
             continue
-        yield f"{path}.{name}{'' if member is pm.Mask else signature(member)}"
+        yield f"{path}.{name}{'' if member in (pm.Mask, pm.MaskWarning) else signature(member)}"
         if inspect.isclass(member):
             own = [
                 n
@@ -101,6 +102,16 @@ def test_repr_reads_like_the_expression():
         repr(pm.padding(lengths=[1, 2]) | pm.causal().at([[0]]))
         == "padding(lengths=tensor[2]) | causal().at(tensor[1, 1])"
     )
+
+
+def test_help_explains_every_argument():
+    for line in interface(pm, "pymask", sorted(set(pm.__all__) - {"legacy"})):
+        call = eval(line.partition("(")[0], {"pymask": pm})
+        if inspect.isfunction(call):
+            explained = " ".join(re.findall(r"^ +([\w*, ]+):", call.__doc__, re.MULTILINE))
+            assert set(inspect.signature(call).parameters) - {"self"} <= set(re.findall(r"\w+", explained)), (
+                line
+            )
 
 
 def test_a_mask_has_nothing_to_assign_to():

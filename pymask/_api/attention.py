@@ -72,6 +72,7 @@ def attention(
         None,
         "auto",
         beside=("query", query),
+        warns=True,
     )
     request.fit_batch(query.shape[0], "query")
     heads = request.geometry.heads

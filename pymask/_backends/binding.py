@@ -23,6 +23,7 @@ from .._core.operands import (
 )
 from .._core.pattern import Formula, Pattern
 from .._core.primitives import Opaque
+from .._core.slips import warn_of_slip
 from .._core.tracing import PLAIN, PORTABLE, TRACED, has_values, is_capturing, mode_for
 from .._core.wire import LISTED, SHIFTED
 from . import extension, native, opaque, reference
@@ -47,11 +48,13 @@ def bind(
     beside: tuple[str, Tensor] | None = None,
     trusted: bool = False,
     batch_size: object = None,
+    warns: bool = False,
 ) -> Request:
     """Validates the arguments that every output shares.
 
     `beside` names a tensor whose device the mask must share. A `trusted` caller has its own rules
     for short tensors and odd values. `batch_size` is the caller's batch, by default that of `beside`.
+    With `warns`, a likely slip raises a MaskWarning.
     """
     rows, columns = _axes(length("q_len", q_len), kv_len, q_offset, q_indices, kv_offset, kv_indices)
     operands: list[Operand] = []
@@ -90,14 +93,22 @@ def bind(
     if mode is not PORTABLE and target == _META:
         mode = TRACED
     chosen: Backend = native if extension.uses_native(backend, target, mode) else reference
+    request = Request(formula, Geometry(batch, heads, rows, columns, target, mode), chosen)
     if not trusted and has_values(mode):
         for held in operands:
-            check_values(held, scan_natively=chosen is native and mode is PLAIN)
-    request = Request(formula, Geometry(batch, heads, rows, columns, target, mode), chosen)
+            check_values(held, chosen is native and mode is PLAIN)
+            if warns and held.role.must_reach and held.tensor.shape[-1] > columns.length:
+                _warn_if_unplaced(held, request.geometry)
     if sized:
         if beside is not None and batch_size is None:
             batch_size = beside[1].shape[0]
-        _fit(sized, request.geometry, None if batch_size is None else length("batch_size", batch_size))
+        known_batch = None if batch_size is None else length("batch_size", batch_size)
+        _fit(sized, request.geometry, known_batch)
+        # A caller who gave both has said where the mask lies.
+        if warns and has_values(mode) and (kv_len is None or rows.is_implied):
+            for pattern in sized:
+                if slip := pattern.slip(request.geometry, known_batch if batch == 1 else batch):
+                    warn_of_slip(slip)
     if must_move:
         request = request.with_operands(lambda held: held.to(target))
     return for_any_function(request) if sized and chosen is native else request
@@ -188,6 +199,18 @@ def _check_reach(role: Role, tokens: int, rows: Axis, columns: Axis) -> None:
         raise ValueError(
             f"{role.name} must cover {min(keys_end, queries_end)} tokens, cached ones included, got {tokens}"
         )
+
+
+def _warn_if_unplaced(held: Operand, geometry: Geometry) -> None:
+    if not geometry.is_unplaced():
+        return
+    tokens, q_len, keys = held.tensor.shape[-1], geometry.rows.length, geometry.columns.length
+    warn_of_slip(
+        f"{held.role.name} covers {tokens} tokens, but there are {keys} keys, so only its first {keys} "
+        f"entries are read. If all are keys, kv_len={tokens} was meant. For a cache that has dropped its "
+        f"first keys, pass kv_offset={tokens - keys}. If the first entries are meant, "
+        f"pass q_offset={keys - q_len}"
+    )
 
 
 def check_values(held: Operand, scan_natively: bool = False, always: bool = False) -> None:

@@ -36,7 +36,12 @@ _warned: set[str] = set()
 
 
 def build_info() -> dict[str, Any]:
-    """What this install contains. It does not initialise CUDA."""
+    """What this install contains. It does not initialise CUDA.
+
+    Returns:
+        A dict of `version`, `native` (whether the kernels loaded), `cuda` (whether CUDA kernels were
+        compiled in) and `cuda_archs` (for which GPUs).
+    """
     archs = [] if import_problem else kernels.cuda_archs.split()
     return {"version": __version__, "native": not import_problem, "cuda": bool(archs), "cuda_archs": archs}
 

@@ -6,9 +6,10 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from .._core.checks import INTEGERS
 from .._core.expression import AllOf, factors
 from .._core.geometry import START, Axis, Geometry, Origin
-from .._core.operands import INTEGERS, KV_INDICES, Q_INDICES, Operand, Role
+from .._core.operands import KV_INDICES, Q_INDICES, Operand, Role
 from .._core.pattern import Formula, Pattern
 from .._core.program import Program, encode, head_choices
 from .._core.tracing import PLAIN

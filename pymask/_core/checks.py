@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .tracing import is_jit_tracing, surely
+from .tracing import has_values, is_jit_tracing, mode_for, surely
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 MAX_LENGTH = 2**31 - 1
@@ -17,6 +17,7 @@ MAX_OFFSET = 2**60
 MAX_CELLS = 2**40
 MAX_PATTERNS = 64
 
+INTEGERS = frozenset(getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -28,12 +29,19 @@ def describe(value: object) -> str:
     return f"{reprlib.repr(value)} ({type(value).__name__})"
 
 
+def is_readable_scalar(tensor: Tensor) -> bool:
+    """Whether it is a 0-dim integer whose value costs no sync, and would not be frozen into a trace."""
+    return tensor.dim() == 0 and tensor.dtype in INTEGERS and tensor.is_cpu and has_values(mode_for([tensor]))
+
+
 def integer(name: str, value: Any, low: int, high: int, advice: str = "") -> int:
-    """A Python, NumPy or symbolic integer from `low` to `high`. Bools and floats are refused."""
+    """A Python, NumPy, symbolic or 0-dim CPU integer from `low` to `high`. Bools and floats are refused."""
     if type(value) is int and not is_dynamo_compiling() and low <= value <= high:
         return value
     if isinstance(value, Tensor) and is_jit_tracing():
         return cast(int, value)
+    if isinstance(value, Tensor) and is_readable_scalar(value):
+        value = value.item()
     if is_dynamo_compiling() and not isinstance(value, (int, float, Tensor)) and hasattr(value, "ndim"):
         value = value.tolist()  # dynamo sees a NumPy scalar as an array
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):

@@ -55,6 +55,10 @@ class Geometry:
     def has_int_offsets(self) -> bool:
         return self.rows.places is None and self.columns.places is None
 
+    def is_unplaced(self) -> bool:
+        """Whether the caller gave no offset or indices."""
+        return self.rows.is_implied and self.columns.places is None and self.columns.offset == 0
+
     def has_values(self) -> bool:
         return has_values(self.mode)
 

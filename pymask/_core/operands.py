@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .checks import MAX_LENGTH, MAX_OFFSET, describe
+from .checks import INTEGERS, MAX_LENGTH, MAX_OFFSET, describe
 from .tracing import has_values, is_capturing, mode_for, surely
 
 
@@ -18,8 +18,6 @@ class _Array(Protocol):
 
 TensorLike: TypeAlias = Tensor | Sequence[Any] | _Array
 Check: TypeAlias = Callable[[str, Tensor], None]
-
-INTEGERS = frozenset(getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 # The dtypes that a role takes, as its errors name them. Flags hold 0 and 1.
 WHOLE, FLAGS, BOOLS = "an integer", "a bool, integer or floating", "the bool"
@@ -91,10 +89,29 @@ def operand(role: Role, value: object) -> Operand:
         raise TypeError(f"{role.name} must have {role.dtypes} dtype, got {dtype}")
     shape = tensor.shape
     if len(shape) not in role.ranks:
-        raise ValueError(f"{role.name} must be {role.shapes}, got shape {list(shape)}")
+        if not (role.dtypes == FLAGS and role.must_reach and _is_one_row(shape)):
+            raise ValueError(f"{role.name} must be {role.shapes}, got shape {list(shape)}")
+        tensor = _without_unit_dimensions(role.name, tensor)
     if surely(tensor.numel() > MAX_LENGTH) and any(surely(size > MAX_LENGTH) for size in shape):
         raise ValueError(f"{role.name} must have no size above {MAX_LENGTH}, got shape {list(shape)}")
     return Operand(role, tensor, portable or (len(shape) == 0 and tensor.is_cpu))
+
+
+def _is_one_row(shape: torch.Size) -> bool:
+    return len(shape) in (3, 4) and shape[1] == 1 and shape[-2] == 1
+
+
+def _without_unit_dimensions(name: str, valid: Tensor) -> Tensor:
+    if valid.dim() == 3:
+        return valid[:, 0]
+    # Additive masks have this shape, and one that hides nothing would pass for all padding.
+    is_readable = valid.is_cpu and has_values(mode_for([valid]))
+    if valid.is_floating_point() and not (is_readable and (valid == 1).any()):
+        raise ValueError(
+            f"{name} may be an additive mask, since it is floating and has the shape {list(valid.shape)}. "
+            f"If so, pass `{name} == 0`. If it holds ones and zeros, pass `{name} != 0`"
+        )
+    return valid[:, 0, 0]
 
 
 def is_array(value: object) -> bool:
@@ -166,7 +183,8 @@ def per_token(name: str, check: Check | None = check_signed) -> Role:
 
 
 def flags(name: str, by_position: bool = True) -> Role:
-    return Role(name, (1, 2), "[N] or [B, N]", 2, check_flags, must_reach=by_position, dtypes=FLAGS)
+    shapes = "[N], [B, N], [B, 1, N] or [B, 1, 1, N]" if by_position else "[N] or [B, N]"
+    return Role(name, (1, 2), shapes, 2, check_flags, must_reach=by_position, dtypes=FLAGS)
 
 
 def per_sample(name: str, check: Check = check_signed) -> Role:

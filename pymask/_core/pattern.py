@@ -29,7 +29,7 @@ class Pattern:
     # Optional: all that decides the lowering, where that uses the operands as they are and ignores the
     # geometry. Masks of equal recipes share their code, which is a third of a decode step's time.
     recipe: Hashable = None
-    has_sizes: bool = False  # whether `fit` must be asked
+    has_sizes: bool = False  # whether `fit` and `slip` must be asked
 
     def __init_subclass__(cls) -> None:
         cls.parameters = tuple(inspect.signature(cls).parameters)
@@ -47,6 +47,10 @@ class Pattern:
         `batch` is the caller's, if that is known.
         """
         return 1, 1
+
+    def slip(self, geometry: Geometry, batch: int | None) -> str:
+        """The text of a MaskWarning, if the geometry is legal and yet almost surely not what was meant."""
+        return ""
 
     def at(self, positions: Operand) -> "Pattern":
         return self

@@ -9,11 +9,12 @@ from .._backends.binding import Device, bind, check_values
 from .._backends.request import Request
 from .._core import checks
 from .._core.checks import MAX_LENGTH
-from .._core.expression import factors
+from .._core.expression import factors, leaves
 from .._core.geometry import as_column, as_rows
 from .._core.pattern import Formula, text
 from .._core.primitives import Band, KeyBelow, KeyFlag, QueryFlag, SameSegment
 from .._core.rules import count_at_most
+from .._core.slips import warn_of_slip
 
 
 class Varlen(NamedTuple):
@@ -30,7 +31,11 @@ class Varlen(NamedTuple):
 
 def to_varlen(formula: Formula, seq_len: int, batch_size: int | None, device: Device) -> Varlen:
     request = bind(
-        formula, checks.length("seq_len", seq_len), device=device, backend="python", batch_size=batch_size
+        formula,
+        checks.length("seq_len", seq_len),
+        device=device,
+        backend="python",
+        batch_size=batch_size,
     )
     if not request.geometry.may_read_values(allow_sync=True):
         raise RuntimeError(
@@ -41,7 +46,23 @@ def to_varlen(formula: Formula, seq_len: int, batch_size: int | None, device: De
             check_values(held, always=True)
     batch = request.geometry.batch if batch_size is None else checks.length("batch_size", batch_size)
     request.fit_batch(batch, "batch_size")
-    return varlen_of(request, batch)
+    varlen = varlen_of(request, batch)
+    _warn_of_slips(request, None if batch == 1 and batch_size is None else batch)
+    return varlen
+
+
+def _warn_of_slips(request: Request, batch: int | None) -> None:
+    """The advice that `bind` gives names arguments which to_varlen does not have."""
+    seq_len = request.geometry.rows.length
+    for held in request.operands():
+        if held.role.must_reach and (tokens := held.tensor.shape[-1]) > seq_len:
+            warn_of_slip(
+                f"{held.role.name} covers {tokens} tokens, so to_varlen({tokens}) was probably meant. "
+                f"If only the first {seq_len} are meant, slice the tensor"
+            )
+    for pattern in leaves(request.formula):
+        if slip := pattern.slip(request.geometry, batch):
+            warn_of_slip(slip)
 
 
 def varlen_of(request: Request, batch: int) -> Varlen:

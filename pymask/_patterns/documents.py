@@ -148,12 +148,27 @@ class DocumentPositions(Pattern):
 
 class DocumentBoundaries(Pattern):
     name = "documents"
+    has_sizes = True
 
     def __init__(self, *, cu_seqlens: object) -> None:
         self.cu_seqlens = operand(_CU_SEQLENS, cu_seqlens)
         self.operands = (self.cu_seqlens,)
         if self.cu_seqlens.tensor.shape[0] == 0:
             raise ValueError("cu_seqlens must be [0, ..., total], got no entries")
+
+    def slip(self, geometry: Geometry, batch: int | None) -> str:
+        boundaries, keys = self.cu_seqlens.tensor, geometry.columns.length
+        if not (boundaries.is_cpu and geometry.is_unplaced() and keys):
+            return ""
+        samples, rest = divmod(int(boundaries[-1]), keys)
+        # A BlockMask is never told its batch, so there a square mask must do as a sign.
+        if rest or samples < 2 or (geometry.rows.length != keys if batch is None else samples != batch):
+            return ""
+        return (
+            f"cu_seqlens ends at {samples} x {keys}, so it seems to run over a flattened batch, and every "
+            f"sample would get the first one's documents. documents(cu_seqlens=..., seq_len={keys}) was "
+            f"probably meant. For the first {keys} tokens of one sequence, give q_offset or batch_size=1"
+        )
 
     def define(self, geometry: Geometry) -> Rule:
         return _define_by_boundaries(self.cu_seqlens.tensor.long()[None], *geometry.positions(), geometry)
@@ -163,8 +178,6 @@ class DocumentBoundaries(Pattern):
 
 
 class FlattenedBoundaries(DocumentBoundaries):
-    has_sizes = True
-
     def __init__(self, *, cu_seqlens: object, seq_len: int) -> None:
         super().__init__(cu_seqlens=cu_seqlens)
         self.seq_len = integer("seq_len", seq_len, 1, MAX_LENGTH)
@@ -182,6 +195,9 @@ class FlattenedBoundaries(DocumentBoundaries):
         if total % self.seq_len or not 0 <= total // self.seq_len <= MAX_LENGTH:
             raise ValueError(f"cu_seqlens must end at a batch times seq_len={self.seq_len}, got {total}")
         return total // self.seq_len, 1
+
+    def slip(self, geometry: Geometry, batch: int | None) -> str:
+        return ""
 
     def _starts(self, geometry: Geometry) -> Tensor:
         """Of each sample, `[B, 1]`. Boundaries of one sample go with any batch, as other tensors do."""

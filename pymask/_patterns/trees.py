@@ -74,6 +74,7 @@ def _depths(jumps: list[Tensor]) -> Tensor:
 
 class Tree(Pattern):
     name = "tree"
+    has_sizes = True
 
     def __init__(self, parents: object, *, start: object = 0) -> None:
         self.parents = operand(_PARENTS, parents)
@@ -87,6 +88,25 @@ class Tree(Pattern):
 
     def first_position(self) -> int | Tensor:
         return as_column(self.start.tensor) if isinstance(self.start, Operand) else self.start
+
+    def slip(self, geometry: Geometry, batch: int | None) -> str:
+        start, columns, nodes = self.first_position(), geometry.columns, self.parents.tensor.shape[-1]
+        if isinstance(start, Tensor):
+            if not start.is_cpu or not start.numel():
+                return ""
+            start = int(start.max())
+        if (
+            columns.places is not None
+            or not columns.length * nodes
+            or start < columns.offset + columns.length
+        ):
+            return ""
+        return (
+            f"the tree starts at position {start}, after the last key at "
+            f"{columns.offset + columns.length - 1}, so none of its nodes is a key. kv_len counts the tokens "
+            f"before the tree too: kv_len={start + nodes - columns.offset} was probably meant. "
+            "If the tree is to be left out, give both kv_len and q_offset"
+        )
 
     def define(self, geometry: Geometry) -> Rule:
         """A key is an ancestor if climbing from the query to the key's depth arrives at it."""

@@ -73,7 +73,8 @@ def evaluate(function: Callable[..., Any], samples: Tensor, heads: Tensor, q: Te
     from torch.nn.attention.flex_attention import create_mask
 
     def pick(values: Tensor, index: Tensor) -> Tensor:
-        return torch.ops.aten.index(values, [index])
+        picked: Tensor = torch.ops.aten.index(values, [index])
+        return picked
 
     def of_sample(values: Tensor, b: Tensor) -> Tensor:
         return values.select(0, 0) if values.shape[0] == 1 else pick(values, b)
