@@ -26,6 +26,12 @@ struct Bitmap {
     words[last] |= tail;
   }
 
+  // It may also answer for the rest of the first and the last word.
+  bool any(Span bits) const {
+    return std::any_of(&words[bits.begin / kWordKeys], &words[(bits.end - 1) / kWordKeys + 1],
+                       [](uint64_t word) { return word != 0; });
+  }
+
   uint64_t word_from(int64_t bit) const {
     const uint64_t index = uint64_t(bit) / kWordKeys, shift = uint64_t(bit) % kWordKeys;
     return words[index] >> shift | words[index + 1] << 1 << (kWordKeys - 1 - shift);

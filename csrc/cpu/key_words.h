@@ -64,7 +64,8 @@ class KeyWords {
   }
 
   // The keys whose intervals start at or before `ends.high`, and end at or after `ends.low`.
-  uint64_t bits_reaching(int64_t index, Interval ends) const {
+  // Keys outside `wanted` may be left out.
+  uint64_t bits_reaching(int64_t index, Interval ends, uint64_t wanted = UINT64_MAX) const {
     const Word& word = words_[index];
     const Bounds& bounds = word.bounds;
     if (ends.high < bounds.hull.low || bounds.hull.high < ends.low) return 0;
@@ -73,8 +74,13 @@ class KeyWords {
     if (word.stretches == kIrregular) {
       const int64_t* lows = &values_[word.first];
       const int64_t* highs = lows + (has_intervals_ ? kWordKeys : 0);
-      for (uint64_t i = 0; i < kWordKeys; ++i) {
+      const auto compare = [&](uint64_t i) {
         bits |= uint64_t((lows[i] <= ends.high) & (ends.low <= highs[i])) << i;
+      };
+      if (__builtin_popcountll(wanted) <= kMostStretches) {
+        for (; wanted; wanted &= wanted - 1) compare(__builtin_ctzll(wanted));
+      } else {
+        for (uint64_t i = 0; i < kWordKeys; ++i) compare(i);
       }
     } else {
       for_each_stretch(index, [&](const Stretch& stretch) {

@@ -81,7 +81,9 @@ class Scanner {
       if (!skip(words)) {
         const Bounds* keys = &levels_[level][(word >> level) * steps_];
         const TileState state = classify(plane_, stack, [&](int i) {
-          return verdict_of(plane_.steps[i], tests_[i].bounds, keys[i]);
+          const Test& test = tests_[i];
+          const bool is_missed = test.entries && test.entries->misses(columns_of(words));
+          return is_missed ? 0 : verdict_of(plane_.steps[i], test.bounds, keys[i]);
         });
         // Where bounds keep failing, halving only costs time.
         if (state == kMixed && level > lesser(undecided / 4, 4)) {
@@ -152,7 +154,7 @@ class Scanner {
     } else {
       some = test.keys.bits_meeting(word, rows.hull);
     }
-    return {some, some && rows.complete ? test.keys.bits_reaching(word, rows.core) : 0};
+    return {some, some && rows.complete ? test.keys.bits_reaching(word, rows.core, some) : 0};
   }
 
   const Geometry& geometry_;

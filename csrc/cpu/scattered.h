@@ -40,6 +40,11 @@ class Entries {
     }
   }
 
+  // Whether it is cheaply known that no selected row sees any of these columns.
+  bool misses(Span columns) const {
+    return step_.relation != Relation::kTable && !some_.any(columns);
+  }
+
   // For a table, this also prepares bits() for the word.
   Shared shared(int64_t word) {
     if (step_.relation != Relation::kTable) {

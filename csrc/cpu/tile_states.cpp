@@ -50,7 +50,9 @@ void tile_states(const Program& program, const TileJob& job) {
   const uint32_t words_per_tile = ceil_div(job.tile_columns, kWordKeys);
   for_each_piece(program.planes(), job.row_tiles, line_cost, [&](int64_t flat, Span row_tiles) {
     Scanner scanner(program, program.plane(flat), job.tile_columns);
-    for (int64_t tile = row_tiles.begin; tile < row_tiles.end; ++tile) {
+    for (int64_t turn = row_tiles.begin; turn < row_tiles.end; ++turn) {
+      // Lines come from both ends in turn, so that threads share a triangle evenly.
+      const int64_t tile = turn % 2 ? job.row_tiles - 1 - turn / 2 : turn / 2;
       uint8_t* line = job.states + (flat * job.row_tiles + tile) * job.column_tiles;
       std::memset(line, 0, job.column_tiles);
       const int64_t end = lesser((tile + 1) * job.tile_rows, program.rows.length);
