@@ -116,7 +116,7 @@ def plan(request: Request, batch: int, heads: int, size: int, style: Style) -> P
         if record[SPAN_COUNT] <= survey.FIRST_SLOTS:
             tiler = _tiler(request, batch, heads, size, costs, style, _TOGETHER)
             return [Part(None, None, [tiler.tile(band) for band in tiler.bands([(record, record)])])]
-    elif batch * heads * q_len * kv_len <= costs.most_cells:
+    elif (samples * mask_heads if style is FUSED else batch * heads) * q_len * kv_len <= costs.most_cells:
         work = batch * heads * size * kv_len * (q_len + _ROWS_TO_READ_A_KEY)
         # Beside a cache there is more to skip than on a square.
         if work * (1 if kv_len < 2 * q_len else 4) < _CALLS_WORTH_A_SURVEY * costs.call:

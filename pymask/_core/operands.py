@@ -173,6 +173,9 @@ def check_signed(name: str, values: Tensor) -> None:
 
 
 def check_offset(name: str, offsets: Tensor) -> None:
+    # For the usual single offset, tensor ops would take a quarter of a decode step.
+    if offsets.numel() == 1 and abs(offsets.item()) <= MAX_OFFSET:
+        return
     check_signed(name, offsets)
     signed = offsets.long()
     refuse_any((signed < -MAX_OFFSET) | (signed > MAX_OFFSET), signed, f"{name} must be within ±2**60")
