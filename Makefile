@@ -4,6 +4,7 @@ VENV ?= .venv
 REPORT ?= gpu-report
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH"
+READY := $(VENV)/.installed $(VENV)/.built
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
 SANITIZED_TESTS := tests/test_kernels.py tests/test_kernel_edges.py tests/test_simulated_cuda.py \
 	tests/test_fuzz.py
@@ -14,26 +15,26 @@ SANITIZED_TESTS := tests/test_kernels.py tests/test_kernel_edges.py tests/test_s
 demo: $(VENV)/.built
 	$(BIN)/python -m pymask
 
-test: $(VENV)/.built
+test: $(READY)
 	$(RUN) python -m pytest -q -n 2 $(ARGS)
 	$(MAKE) --no-print-directory sanitize
 
-sanitize: $(VENV)/.built
+sanitize: $(READY)
 	$(RUN) tools/sanitized.sh python -m pytest -q -n 2 --capture=sys -m "not gpu" $(SANITIZED_TESTS)
 
 fuzz:
 	PYMASK_TEST_EXAMPLES=$(or $(EXAMPLES),5000) $(MAKE) sanitize
 
-plant-faults: $(VENV)/.built
+plant-faults: $(READY)
 	$(RUN) python tools/plant_faults.py
 
-mutate: $(VENV)/.built
+mutate: $(READY)
 	$(RUN) python tools/mutate_kernels.py $(ARGS)
 
-test-transformers: $(VENV)/.built
+test-transformers: $(READY)
 	$(RUN) tools/test_transformers.sh
 
-sweep: $(VENV)/.built
+sweep: $(READY)
 	$(RUN) HF_HUB_OFFLINE=1 python tools/sweep_architectures.py $(ARGS)
 
 lint: $(VENV)/.installed
@@ -43,13 +44,13 @@ lint: $(VENV)/.installed
 	find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \
 		| xargs $(BIN)/clang-format --dry-run --Werror
 
-machine-code: $(VENV)/.built
+machine-code: $(READY)
 	$(BIN)/python tools/machine_code.py
 
-bench: $(VENV)/.built
+bench: $(READY)
 	$(RUN) python -m benchmarks $(ARGS)
 
-gallery: $(VENV)/.built
+gallery: $(READY)
 	$(BIN)/python tools/gallery.py docs/gallery.png
 
 wheel: $(VENV)/.installed
@@ -65,11 +66,15 @@ wheel-check: wheel
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(REPORT) $(ARGS)
 
-$(VENV)/.installed: requirements-dev.txt
+$(VENV)/.created: requirements-demo.txt
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -r requirements-demo.txt
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.created requirements-dev.txt
 	$(BIN)/pip install -q -r requirements-dev.txt
 	touch $@
 
-$(VENV)/.built: $(VENV)/.installed $(NATIVE)
+$(VENV)/.built: $(VENV)/.created $(NATIVE)
 	$(RUN) pip install -q --no-build-isolation --no-deps -e .
 	touch $@

@@ -2,7 +2,7 @@
 # Installs a wheel in a fresh environment outside the checkout, and runs the demo natively.
 set -euo pipefail
 wheel=$(realpath "$1")
-torch=$(grep '^torch==' "$(dirname "$0")/../requirements-dev.txt")
+torch=$(grep '^torch==' "$(dirname "$0")/../requirements-demo.txt")
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"
