@@ -1,5 +1,6 @@
 """Attention under the compiler, autograd's further uses, autocast, transforms and export."""
 
+import functools
 import random
 
 import pytest
@@ -230,3 +231,36 @@ def test_the_backward_pass_keeps_no_mask_and_ignores_later_changes_to_it():
     assert sum(saved) == 4 * actual.numel() + 2 * 4 * LENGTH, "the inputs, the output and its log-sum-exp"
     valid.fill_(True)
     assert_same_with_gradients(actual, expected, inputs, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda ids, b, h, q, k: ids[q] == ids[k],
+        lambda ids, b, h, q, k: ids[q] - 1 <= ids[k],
+        lambda ids, b, h, q, k: ids.view(12, 12)[q // 12, k % 12] > 3,
+    ],
+)
+def test_the_backward_pass_ignores_later_changes_to_what_a_function_captured(function):
+    inputs, ids, valid = tensors(144), torch.arange(144) // 20, torch.rand(144) > 0.1
+    mask = pm.from_mask_mod(functools.partial(function, ids)) & pm.padding(valid)
+    expected, actual = reference(*inputs, mask.to_dense(144)), pm.attention(*inputs, mask, method="tiles")
+    ids.zero_(), valid.fill_(True)
+    assert_same_with_gradients(actual, expected, inputs, 1e-4)
+
+
+@pytest.mark.parametrize("case", ["cannot be split", "placed", "on the fallback"])
+def test_the_backward_pass_refuses_a_function_that_it_must_call_and_that_has_changed(monkeypatch, case):
+    inputs, ids = tensors(144), torch.arange(144) % 6
+    mask = pm.from_mask_mod(lambda b, h, q, k: ids[q] * ids[k] % 3 == 0)
+    if case == "placed":
+        mask = mask.at(torch.arange(144).flip(0))
+    if case == "on the fallback":
+        monkeypatch.setenv("PYMASK_BACKEND", "python")
+        mask = pm.from_mask_mod(lambda b, h, q, k: ids[q] == ids[k])
+    expected = reference(*inputs, mask.to_dense(144))
+    assert_same_with_gradients(pm.attention(*inputs, mask, method="tiles"), expected, inputs, 1e-4)
+    output = pm.attention(*inputs, mask, method="tiles")
+    ids[:2] = ids[:2].flip(0)
+    with pytest.raises(RuntimeError, match="another mask in the backward pass"):
+        output.sum().backward()

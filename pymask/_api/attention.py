@@ -33,19 +33,45 @@ def attention(
     return_lse: bool = False,
     method: str = "auto",
 ) -> Any:
-    """SDPA under `mask`, on `[B, H, L, D]` tensors, without computing most hidden scores.
+    """Scaled dot-product attention under `mask`, without computing most hidden scores.
 
     A score is `scale * query . key`, then `softcap * tanh(score / softcap)`, then minus
-    `alibi_slopes[h] * abs(q - k)`. `sink_logits[h]` joins each row's softmax denominator, and
-    `return_lse` gives `(output, log of that denominator)`. A query that sees no key gives zeros.
-    `method` is "auto", "dense", "tiles", "flex" or "varlen".
+    `alibi_slopes[h] * abs(q - k)` for positions `q` and `k`. A query that sees no key gives zeros.
+
+    Args:
+        query: `[B, H, Q, D]`.
+        key, value: `[B, H, K, D]`, where B and H may be 1, and `value` may have another D.
+        mask: A Mask with 1 head, the query's heads or, with `enable_gqa`, the key's.
+        q_offset, q_indices, kv_offset, kv_indices: The positions of the queries and keys, as in
+            `Mask.to_dense`. By default the last query is the last key.
+        scale: The default is `1 / sqrt(D)`.
+        dropout_p: The share of weights to drop. As in SDPA, pass 0 when evaluating.
+        enable_gqa: Whether groups of query heads may share a head of `key` and `value`.
+        softcap: The bound on a score's size, as in Gemma 2.
+        alibi_slopes: `[H]` or `[B, H]`.
+        sink_logits: `[H]`. `exp(sink_logits[h])` joins each row's softmax denominator, as in gpt-oss.
+        return_lse: Whether to return the natural log of that denominator too.
+        method: "auto", "dense", "tiles", "flex" or "varlen".
+
+    Returns:
+        The output, `[B, H, Q, D]`. With `return_lse` it is `(output, lse)`, where `lse` is `[B, H, Q]` in
+        float32 or better, and `-inf` where the denominator is empty. Both carry gradients.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype, or a tensor is nested.
+        ValueError: A shape, device or value is wrong, or the named method cannot serve the call.
     """
     if not isinstance(mask, Mask):
-        raise TypeError(f"mask must be a pymask.Mask, got {checks.describe(mask)}")
+        raise TypeError(
+            f"mask must be a pymask.Mask, got {checks.describe(mask)}. "
+            "from_mask_mod makes one from a function, and from_dense from a tensor"
+        )
     _check_tensors(query, key, value, checks.flag("enable_gqa", enable_gqa))
     dropout_p = checks.real("dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
+    if dropout_p == 0:  # with dynamic shapes, dynamo takes even a default for an input, and traces twice
+        dropout_p = 0.0
     if scale is not None:
         scale = checks.real("scale", scale)
     if softcap is not None:

@@ -11,7 +11,6 @@ from torch.compiler import is_dynamo_compiling
 from .. import _compat
 from .._backends import native
 from .._backends.request import Request
-from .._core.operands import Operand
 from .._core.tracing import PLAIN, PORTABLE, TRACED, is_capturing, surely
 from .._outputs.proofs import shortcut
 from . import chained, dense, flex, op, tiles, varlen
@@ -20,6 +19,7 @@ from .dense import Result
 from .kernels import can_fuse
 from .plan import FUSED, WHOLE, Piece, Plan, Style, plan, visible
 from .scoring import Scoring
+from .snapshot import snapshot
 
 _Found = TypeVar("_Found")
 _EAGER, _OPAQUE, _NO_TENSOR, _OTHER = Setting.EAGER, Setting.OPAQUE, Form.NO_TENSOR, Form.OTHER
@@ -185,9 +185,7 @@ class Attender:
         if setting in _TRACED_SETTINGS:
             return op.traced(self._request, query, key, value, scoring)
         if facts.needs_grad and not self._is_private:
-            # The backward pass builds the mask again, and by then its tensors may have been changed.
-            self._request = self._request.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
-            self._is_private = True
+            self._request, self._is_private = snapshot(self._request), True
         if setting is _EAGER and (facts.device == "cpu" or not scoring.suits_sdpa()):
             planned = self._plan(query, tiles.style_for(query, value, scoring, facts.needs_grad))
             return op.eager(self._request, planned, query, key, value, scoring, facts.needs_grad)

@@ -8,6 +8,7 @@ from .._core.geometry import Origin
 from .._outputs.dense import write
 from .plan import Part, Spans
 from .slicing import gather
+from .snapshot import CheckedRequest
 
 
 def mask_bias(
@@ -26,7 +27,10 @@ def mask_bias(
         )
         for span in keys
     ]
-    return for_query_heads(biases[0] if len(biases) == 1 else torch.cat(biases, dim=3), heads)
+    bias = biases[0] if len(biases) == 1 else torch.cat(biases, dim=3)
+    if isinstance(request, CheckedRequest):
+        request.check((sample, head, rows, tuple(keys)), bias)
+    return for_query_heads(bias, heads)
 
 
 def for_query_heads(bias: Tensor, heads: int) -> Tensor:

@@ -30,6 +30,7 @@ class Pattern:
     # geometry. Masks of equal recipes share their code, which is a third of a decode step's time.
     recipe: Hashable = None
     has_sizes: bool = False  # whether `fit` and `slip` must be asked
+    calls_function: bool = False  # whether it reads things that are not among its operands
 
     def __init_subclass__(cls) -> None:
         cls.parameters = tuple(inspect.signature(cls).parameters)
@@ -109,7 +110,7 @@ class Placed(Pattern):
         self.pattern = pattern
         self.positions = positions
         self.operands = (positions, *pattern.operands)
-        self.has_sizes = pattern.has_sizes
+        self.has_sizes, self.calls_function = pattern.has_sizes, pattern.calls_function
 
     def fit(self, geometry: Geometry, batch: int | None) -> tuple[int, int]:
         return self.pattern.fit(geometry, batch)

@@ -255,3 +255,9 @@ def test_a_function_that_splits_reads_no_value(monkeypatch):
     ids, table = IDS.to("meta"), TABLE.to("meta")
     mask = pm.from_mask_mod(lambda b, h, q, k: ((ids[q] - ids[k]).abs() < 2) & table[q // 2, k // 2])
     assert mask.to_block_mask(40, device="meta").kv_indices.is_meta
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_sent_to_export():
+    with pytest.raises(RuntimeError, match=r"Use torch\.export"):
+        torch.jit.trace(lambda x: pm.from_mask_mod(noop_mask).to_dense(x.shape[0]), torch.zeros(3))

@@ -14,7 +14,7 @@ from ..._core.geometry import Geometry
 from ..._core.pattern import PositionPattern
 from ..._core.primitives import POSITION, KeyFlag, Lowered, Opaque, Primitive, QueryFlag, Source, at_position
 from ..._core.rules import Cells, Rule
-from ..._core.tracing import PORTABLE
+from ..._core.tracing import PORTABLE, is_jit_tracing
 from ..._mask import Mask
 from .evaluation import evaluate, guarded
 from .operations import Undecided
@@ -28,11 +28,24 @@ def from_mask_mod(
     batch_size: int | None = None,
     num_heads: int | None = None,
 ) -> Mask:
-    """`function(b, h, q, k)`, a FlexAttention `mask_mod`, with `q` and `k` as positions.
+    """The mask of a FlexAttention `mask_mod`, with `q` and `k` as positions.
 
-    If the function uses `b` or `h`, give `batch_size` or `num_heads`. It is called anew for each output,
-    and its tensors must be on that output's device. FlexAttention aligns a short block of queries to the
-    top left and pymask to the bottom right, so `q_len != kv_len` needs `q_offset` or `q_indices`.
+    FlexAttention aligns a short block of queries to the top left and pymask to the bottom right, so an output
+    with `q_len != kv_len` needs `q_offset` or `q_indices`.
+
+    Args:
+        function: `function(b, h, q, k)` takes 0-dim tensors and says whether the key is seen. It is called
+            anew for each output, and the tensors that it captures must be on that output's device.
+        batch_size: The number of samples. It is needed if the function uses `b`.
+        num_heads: The number of heads. It is needed if the function uses `h`.
+
+    Returns:
+        A Mask, which counts as one pattern, and pickles if the function does.
+
+    Raises:
+        TypeError: `function` does not take four arguments.
+        ValueError: A size is negative. An output raises it too for a missing size or offset, and passes on
+            whatever the function raises.
 
     >>> print(from_mask_mod(lambda b, h, q, k: (q - k).abs() <= 1).draw(4))
     ■■··
@@ -45,7 +58,7 @@ def from_mask_mod(
 
 class MaskMod(PositionPattern):
     name = "from_mask_mod"
-    has_sizes = True
+    has_sizes = calls_function = True
 
     def __init__(self, function: Any, *, batch_size: int | None = None, num_heads: int | None = None) -> None:
         if not callable(function) or not (is_dynamo_compiling() or _takes_four(function)):
@@ -65,6 +78,10 @@ class MaskMod(PositionPattern):
 
     def fit(self, geometry: Geometry, batch: int | None) -> tuple[int, int]:
         rows, columns = geometry.rows, geometry.columns
+        if is_jit_tracing():
+            raise RuntimeError(
+                "a mask_mod runs under vmap, which torch.jit.trace cannot record. Use torch.export"
+            )
         if rows.is_implied and rows.length != columns.length:
             raise ValueError(
                 f"from_mask_mod needs q_offset or q_indices for q_len={rows.length} and "

@@ -1,0 +1,68 @@
+"""Keeps a mask as it was for the backward pass, which builds it again after its inputs may have changed."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends import native
+from .._backends.request import Request
+from .._core.expression import leaves, map_leaves
+from .._core.operands import Operand
+from .._core.primitives import Lowered, Primitive, Source
+
+_PRIME = 2**31 - 1
+
+
+@dataclass(slots=True)
+class CheckedRequest(Request):
+    """It calls a function anew for each piece. What that reads cannot be copied, so a change is an error."""
+
+    checksums: dict[object, Tensor] = field(default_factory=dict)
+
+    def check(self, piece: object, bias: Tensor) -> None:
+        checksum = _checksum(bias == 0)
+        first = self.checksums.setdefault(piece, checksum)
+        if first is not checksum and not torch.equal(first, checksum):
+            raise RuntimeError(
+                "a mask_mod gave another mask in the backward pass than in the forward pass, so the "
+                "gradients would be wrong. Leave what it captures unchanged until then, or capture a copy"
+            )
+
+
+def snapshot(request: Request) -> Request:
+    copied = request.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
+    if not any(pattern.calls_function for pattern in leaves(request.formula)):
+        return copied
+    if request.backend is not native:
+        return CheckedRequest(copied.formula, copied.geometry, copied.backend)
+    return Request(copied.formula, copied.geometry, native, _with_copies(request.lowered()))
+
+
+def _with_copies(lowered: Lowered) -> Lowered:
+    copies: dict[int, Tensor] = {}  # a tensor that tests share stays shared
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, Source) and value.tensor is not None:
+            return replace(value, tensor=copy(value.tensor))
+        if isinstance(value, Tensor) and id(value) not in copies:
+            copies[id(value)] = value.clone()
+        return copies[id(value)] if isinstance(value, Tensor) else value
+
+    def copy_test(test: Any) -> Primitive:
+        copied: Primitive = replace(test, **{own.name: copy(getattr(test, own.name)) for own in fields(test)})
+        return copied
+
+    return map_leaves(lowered, copy_test)
+
+
+def _checksum(seen: Tensor) -> Tensor:
+    """Weighs each seen cell by a scrambled number for its column, and by another for its row."""
+
+    def weights(count: int) -> Tensor:
+        scaled = torch.arange(1, count + 1, device=seen.device) * 48271 % _PRIME
+        return (scaled * scaled % _PRIME * scaled + 1) % _PRIME
+
+    of_rows = torch.where(seen, weights(seen.shape[3]), 0).sum(3).flatten() % _PRIME
+    return (of_rows * weights(len(of_rows)) % _PRIME).sum()
