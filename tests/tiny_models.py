@@ -103,6 +103,10 @@ def tiny(name, attention, seed=0, **changes):
     return factory.from_config(config, attn_implementation=attention).eval()
 
 
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
+
+
 def left_padded(length=11, seed=0):
     ids = torch.randint(3, IMAGE_TOKEN, (3, length), generator=torch.Generator().manual_seed(seed))
     valid = (torch.arange(length) >= torch.tensor([[0], [1], [length // 2]])).long()

@@ -1,23 +1,27 @@
-"""What a model's own code says about the keywords that reach its attention function."""
+"""Decides, from an attention call's keywords, whether pymask.attention gives what the model's own code would.
+
+`make sweep` holds these tables to the installed transformers, and names whatever they lack.
+"""
 
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from transformers import PreTrainedModel
+import transformers
 
 from .._compat import constant_when_compiled
 
-# These say nothing that the mask does not.
-_REDUNDANT = frozenset(
+# These reach the attention function, and say nothing that the mask and the packing do not.
+REDUNDANT = frozenset(
     {
         "cache_position",
         "cu_seq_lens_k",
         "cu_seq_lens_q",
         "deterministic",
         "is_causal",
+        "kernel_options",
         "max_length_k",
         "max_length_q",
         "position_ids",
@@ -25,61 +29,140 @@ _REDUNDANT = frozenset(
         "use_cache",
     }
 )
-# Eager attention serves these without naming them.
-_IMPLICITLY_EAGER = frozenset({"output_attentions", "s_aux"})
+# Callers mean these for other parts of the model.
+PASSING_BY = frozenset(
+    {
+        "labels",
+        "logits_to_keep",
+        "num_items_in_batch",
+        "output_hidden_states",
+        "output_router_logits",
+        "return_dict",
+        "seq_idx",
+        "shift_labels",
+    }
+)
+SCORING = frozenset({"s_aux", "softcap"})
+FOR_EAGER = frozenset({"head_mask", "output_attentions", "position_bias", "sinks"})
+# A sparse indexer's choice of keys, which some models leave out of the mask unless they know the kernel.
+FOR_SPECIAL_KERNELS = frozenset({"block_indices", "indices"})
+
+# The layers of a modeling file that has several eager functions.
+EAGER_NAMES = {
+    "Llama4TextAttention": "eager_attention_forward",
+    "Llama4VisionAttention": "vision_eager_attention_forward",
+    "Phi4MultimodalAttention": "eager_attention_forward",
+    "Phi4MultimodalAudioAttention": "simple_eager_attention_forward",
+    "Phi4MultimodalVisionAttention": "simple_eager_attention_forward",
+    "Tipsv2TextAttention": "text_eager_attention_forward",
+    "Tipsv2VisionAttention": "eager_attention_forward",
+}
+# A model that refuses SDPA may do more in its attention than its keywords show. These do not.
+_SHOW_ALL = frozenset(
+    {
+        "deepseek_v4",
+        "flint",
+        "gemma2",
+        "gemma4",
+        "gpt_oss",
+        "granite_swa",
+        "granitemoe_swa",
+        "mimo_v2_flash",
+        "openai_privacy_filter",
+        "t5gemma",
+        "vaultgemma",
+        "videoprism",
+    }
+)
+# Up to this version, no eager function of transformers reads a keyword outside its signature and the tables.
+_LAST_SWEPT = (5, 27)
+_VERSION = tuple(int(number) for number in transformers.__version__.split(".")[:2])
 
 
-class _Layer(NamedTuple):
-    eager: str  # the name of its eager function, or ""
-    eager_reads: frozenset[str]
-    passes: frozenset[str]
-    supports_sdpa: bool
+class Route(NamedTuple):
+    """Only strings, so that torch.compile can take it as a constant."""
+
+    module: str  # where the layer's eager function is, if it has one
+    function: str
+    needs_eager: str  # why only that function will do
+    refusal: str  # why nothing will
 
 
 @constant_when_compiled
-def route(layer_type: type, config_name: str, keywords: tuple[str, ...]) -> tuple[str, str]:
-    """The name of the eager function that must serve this call, if any, and what nothing can serve."""
-    layer = _inspect(layer_type, config_name)
-    unusual = [name for name in keywords if name not in _REDUNDANT]
-    for_eager = [name for name in unusual if name in _IMPLICITLY_EAGER or name in layer.eager_reads]
-    # A keyword that the layer names but eager does not is meant for some special kernel. One that
-    # neither names came from the model's caller, and every implementation ignores it.
-    unserved = [
-        name for name in unusual if name not in for_eager and (name in layer.passes or not layer.eager)
-    ]
-    if not layer.supports_sdpa:  # it may do more in its attention than its keywords show
-        for_eager.append("a model without SDPA support")
-    return layer.eager if for_eager else "", ", ".join(unserved if layer.eager else unserved + for_eager)
+def route(layer_type: type, config_name: str, keywords: tuple[str, ...]) -> tuple[str, str, str, str]:
+    """The fields of a Route, for the keywords that are neither None nor False."""
+    module, function = _find_eager(layer_type)
+    eager = getattr(sys.modules[module], function) if function else None
+    named = _named_by(eager) if eager else frozenset()
+    is_familiar = eager is None or _is_from_transformers(eager)
+    unserved, reasons = [], []
+    for name in keywords:
+        if name in REDUNDANT or (name in PASSING_BY and name not in named):
+            continue
+        if name in SCORING and is_familiar:
+            if name == "softcap" and eager and name not in named:
+                unserved.append(name)
+        elif name in named or (eager and name in FOR_EAGER):
+            reasons.append(f"only the model's eager attention serves {name}")
+        elif name in FOR_SPECIAL_KERNELS or eager is None:
+            unserved.append(name)
+        elif not is_familiar or _VERSION > _LAST_SWEPT:
+            reasons.append(f"the model's eager attention may read {name}, which pymask does not know")
+    if not _shows_all(module or layer_type.__module__, config_name):
+        if eager is None:
+            unserved.append("a model without SDPA support")
+        reasons.append("the model does not support SDPA")
+    return module, function, " and ".join(reasons), ", ".join(unserved)
 
 
 @functools.cache
-def _inspect(layer_type: type, config_name: str) -> _Layer:
-    scope = vars(sys.modules[layer_type.__module__])
-    classes = [base for base in layer_type.__mro__ if not base.__module__.startswith("torch.")]
-    methods = [inspect.unwrap(m) for base in classes for m in vars(base).values() if inspect.isfunction(m)]
-    # A modeling file may hold several eager functions.
-    eagers = {n for m in methods for n in m.__code__.co_names if "eager_attention" in n and n in scope}
-    eager, reads = "", frozenset[str]()
-    if len(eagers) == 1:
-        (eager,) = eagers
-        function = inspect.unwrap(scope[eager])
-        reads = frozenset([*inspect.signature(function).parameters, *_strings(function.__code__.co_consts)])
+def _find_eager(layer_type: type) -> tuple[str, str]:
+    """It is a global of the nearest class that has a `forward` of its own."""
+    for base in layer_type.__mro__:
+        if "forward" not in vars(base) or base.__module__ not in sys.modules:
+            continue
+        scope = vars(sys.modules[base.__module__])
+        names = [name for name, value in scope.items() if "eager_attention" in name and _attends(value)]
+        if len(names) > 1:
+            chosen = EAGER_NAMES.get(base.__name__)
+            return (base.__module__, chosen) if chosen in names and chosen else ("", "")
+        if names:
+            return base.__module__, names[0]
+    return "", ""
+
+
+def _attends(value: object) -> bool:
+    """Whether it could take a layer, its query, key and value, and a mask."""
+    if not inspect.isfunction(value):
+        return False
+    try:
+        inspect.signature(value).bind_partial(*[None] * 5)
+    except TypeError:
+        return False
+    return True
+
+
+@functools.cache
+def _named_by(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def _is_from_transformers(function: Callable[..., Any]) -> bool:
+    # A wrapper copies the __module__ of what it wraps, but keeps its own globals.
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return bool(home.startswith("transformers."))
+
+
+@functools.cache
+def _shows_all(module: str, config_name: str) -> bool:
+    if module.startswith("transformers.models.") and module.split(".")[2] in _SHOW_ALL:
+        return True
     models = [
         value
-        for value in scope.values()
+        for value in getattr(sys.modules.get(module), "__dict__", {}).values()
         if isinstance(value, type)
-        and issubclass(value, PreTrainedModel)
-        and value.__module__ == layer_type.__module__
+        and issubclass(value, transformers.PreTrainedModel)
+        and value.__module__ == module
     ]
     owners = [model for model in models if getattr(model.config_class, "__name__", "") == config_name]
-    passes = frozenset(name for method in methods for name in _strings(method.__code__.co_consts))
-    return _Layer(eager, reads, passes, all(model._supports_sdpa for model in owners or models))
-
-
-def _strings(constants: tuple[Any, ...]) -> Iterator[str]:
-    """The keywords of a function's calls are among its constants."""
-    for constant in constants:
-        if isinstance(constant, str):
-            yield constant
-        elif isinstance(constant, tuple):
-            yield from _strings(constant)
+    return all(model._supports_sdpa for model in owners or models)

@@ -21,10 +21,10 @@ from .._internal import (
     write,
 )
 from ._call import Call, understand
-from ._deferred import DeferredMask, Source
+from ._deferred import DeferredMask, Source, mark
+from ._packing import Asked
+from ._stats import counts
 from ._stock import Stock
-
-counts = {"native": 0, "handed_back": 0}
 
 
 class MaskServer:
@@ -70,13 +70,16 @@ class MaskServer:
         dtype = given.get("dtype", torch.float32)
         call = self._understand(positional, given, dtype in FLOATS)
         if call is None:
-            return self._stock.eager_mask(*positional, **{**given, "allow_is_bidirectional_skip": False})
+            built = self._stock.eager_mask(*positional, **{**given, "allow_is_bidirectional_skip": False})
+            return mark(built, _asked(given))
         request = call.request()
         # `generate` may pass this one to a compiled decode step, which needs a real tensor.
         may_be_compiled = call.q_len == 1 and not given.get("allow_is_causal_skip", True)
-        if may_be_compiled or not request.geometry.has_values() or new_wrapper_tensor is None:
+        if may_be_compiled:
             return _whole(call, dtype)
-        return DeferredMask(Source(request, call.batch, dtype))
+        if not request.geometry.has_values() or new_wrapper_tensor is None:
+            return mark(_whole(call, dtype), _asked(given))
+        return DeferredMask(Source(request, call.batch, dtype, _asked(given)))
 
     def _understand(
         self,
@@ -111,6 +114,17 @@ class MaskServer:
             kv_offset=call.kv_offset,
             local_attention_size=local_size,
         )
+
+
+def _asked(given: dict[str, Any]) -> Asked:
+    past = given["cache_position"][0] if "cache_position" in given else given.get("q_offset", 0)
+    valid, size = given.get("attention_mask"), given.get("local_size")
+    is_chunked = size is not None and size == getattr(given.get("config"), "attention_chunk_size", None)
+    return Asked(
+        valid.bool() if valid is not None and valid.dim() == 2 else None,
+        past.clone() if isinstance(past, Tensor) else past,  # a static cache advances it in place
+        size if is_chunked and not given.get("use_vmap") else None,
+    )
 
 
 def _whole(call: Call, dtype: torch.dtype) -> Tensor:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ._masks import MaskServer, counts
+from ._masks import MaskServer
+from ._stats import Counts, counts, reset
 from ._stock import Stock
 
 # Each entry that was overwritten: its registry, its name, and what it held.
@@ -12,10 +13,14 @@ _replaced: list[tuple[Any, str, Callable[..., Any] | None]] = []
 
 
 def enable() -> None:
-    """Serves `sdpa`, `eager` and `flex_attention` masks, and adds `attn_implementation="pymask"`.
+    """Lets pymask build transformers' masks, and adds `attn_implementation="pymask"`.
 
-    It resets `stats()`. If it does not recognise the installed transformers, it raises RuntimeError
-    and changes nothing.
+    It holds for every model in the process, until `disable()`. Under `sdpa`, `eager` and `flex_attention`,
+    results stay identical to transformers' own. Each call resets `stats()`, and lets a layer warn again.
+
+    Raises:
+        ImportError: transformers is not installed.
+        RuntimeError: pymask does not recognise the installed version. Nothing is changed.
     """
     if not _replaced:
         stock = Stock()
@@ -31,11 +36,14 @@ def enable() -> None:
         ):
             _replaced.append((registry, name, registry().get(name)))
             registry.register(name, function)
-    counts.update(native=0, handed_back=0)
+    reset()
 
 
 def disable() -> None:
-    """Restores what `enable()` replaced."""
+    """Restores what `enable()` replaced, if anything.
+
+    A model whose attention implementation is "pymask" cannot run until the next `enable()`.
+    """
     while _replaced:
         registry, name, previous = _replaced.pop()
         if previous is None:
@@ -46,7 +54,10 @@ def disable() -> None:
 
 @contextmanager
 def enabled() -> Iterator[None]:
-    """`enable()` for the length of a `with` block."""
+    """`enable()` for the length of a `with` block, with the same errors.
+
+    Afterwards pymask stays enabled only if it was before, and `stats()` keeps the block's counts.
+    """
     was_enabled = bool(_replaced)
     enable()
     try:
@@ -57,5 +68,11 @@ def enabled() -> Iterator[None]:
 
 
 def stats() -> dict[str, int]:
-    """How many eager mask requests were `"native"` or `"handed_back"` since the last `enable()`."""
-    return dict(counts)
+    """What pymask has done since the last `enable()`. Compiled code is not counted.
+
+    Returns:
+        A new dict. `"native"` counts the masks that pymask served, and `"handed_back"` those that it left
+        to transformers. `"dense_layers"` counts the calls of a layer under `attn_implementation="pymask"`
+        that skipped nothing on 1024 by 1024 scores or more. That key reads as 0 while it is absent.
+    """
+    return Counts(counts)

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _SHARED = {"batch_size", "kv_length", "kv_offset", "mask_function", "attention_mask"}
@@ -53,10 +54,7 @@ class Stock:
                 if not (callable(registry.register) and isinstance(registry._global_mapping, dict)):
                     raise TypeError(f"{registry.__name__} is not a registry")
             self.parameters = _parameters(self.sdpa_mask)
-            # Newer versions ignore padding of all ones, which opens the keys past its end.
-            self.flex_drops_full_padding = (
-                "fast_all" in inspect.unwrap(self.flex_attention_mask).__code__.co_names
-            )
+            self.flex_drops_full_padding = self._drops_full_padding(masking)
             self._pad = masking.prepare_padding_mask
             self._pad_options = {"_slice": False} if "_slice" in _parameters(self._pad) else {}
             self._causal_rule = _SkipRule(masking._ignore_causal_mask_sdpa)
@@ -68,6 +66,23 @@ class Stock:
                 f"pymask.hf does not recognise the mask interface of transformers {transformers.__version__} "
                 f"({error}), and has changed nothing. Use a version that docs/transformers.md lists"
             ) from error
+
+    def _drops_full_padding(self, masking: Any) -> bool:
+        """Newer versions ignore flex padding of all ones, which opens the keys past its end."""
+        from unittest import mock
+
+        zero = torch.zeros((), dtype=torch.long, device="cpu")
+        rows = {"cache_position": zero[None]} if "cache_position" in self.parameters else {"q_length": 1}
+        # Building the BlockMask would compile, and its mask_mod is enough.
+        with mock.patch.object(masking, "create_block_mask", lambda mask_mod, **_: mask_mod):
+            mask_mod = self.flex_attention_mask(
+                batch_size=1,
+                kv_length=2,
+                mask_function=lambda b, h, q, k: k >= 0,
+                attention_mask=torch.ones(1, 1, dtype=torch.bool, device="cpu"),
+                **rows,
+            )
+        return bool(mask_mod(zero, zero, zero, zero + 1))
 
     def skips(self, causal: bool, bidirectional: bool, attention_mask: Tensor | None, **sizes: Any) -> bool:
         """Whether stock would return None. The rules differ by version, so its own are asked."""

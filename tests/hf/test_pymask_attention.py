@@ -1,5 +1,9 @@
 """attn_implementation="pymask"."""
 
+import copy
+import pickle
+import sys
+import warnings
 from unittest import mock
 
 import pytest
@@ -9,6 +13,7 @@ from tiny_models import (
     DECODERS,
     OTHERS,
     VERSION,
+    assert_close,
     generate,
     left_padded,
     model_inputs,
@@ -16,6 +21,7 @@ from tiny_models import (
     packed,
     tiny,
 )
+from transformers.models.llama import modeling_llama
 
 import pymask as pm
 from pymask._attention import attender as _attention
@@ -24,17 +30,12 @@ from pymask.hf._attention import attention_forward
 from pymask.hf._deferred import Source
 from pymask.testing import assert_same_generation
 
-
-@pytest.fixture(autouse=True)
-def _enabled_with_tiny_tiles():
-    costs = _plan.CPU_COSTS._replace(call=0, extra_rows=0, line_rows=3, long=6, narrowest_gap=2)
-    with pm.hf.enabled(), mock.patch.object(_plan, "CPU_COSTS", costs):
-        yield
+pytestmark = pytest.mark.usefixtures("tiny_tiles")
 
 
 def assert_like_eager(name, run, **changes):
     actual, expected = (run(tiny(name, attention, **changes)) for attention in ("pymask", "eager"))
-    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
+    assert_close(actual, expected)
 
 
 def at_real_tokens(name):
@@ -100,8 +101,117 @@ def test_each_method_on_a_gpu(method):
     torch.testing.assert_close(actual, run("eager", torch.float32), atol=2e-2, rtol=2e-2)
 
 
-def test_soft_capping_is_not_dropped():
-    assert_like_eager("gemma2", at_real_tokens("gemma2"), attn_logit_softcapping=0.1)
+@pytest.mark.parametrize(("name", "changes"), [("gemma2", {"attn_logit_softcapping": 0.1}), ("gpt_oss", {})])
+def test_soft_capping_and_sink_logits_build_no_mask(name, changes, no_dense_mask):
+    def with_gradients(model):
+        logits = at_real_tokens(name)(model)
+        return logits, torch.autograd.grad(logits.square().mean(), list(model.parameters()))
+
+    assert_like_eager(name, with_gradients, **changes)
+
+
+def test_a_bool_mask_hides_the_future_when_weights_are_asked_for():
+    tokens = torch.tensor([[1, 2, 3]])
+    output = tiny("llama", "pymask")(tokens, attention_mask=pm.causal_mask(tokens), output_attentions=True)
+    assert (output.attentions[0][0, 0] > 0).tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "t5"])
+def test_every_kind_of_ready_mask_means_the_same_on_every_route(name):
+    """The padding leaves rows without a key, which must not turn into NaN."""
+    needs_version("5.27" if name == "t5" else "4", "T5 has its own attention")
+    inputs, changes = left_padded(), {"attn_logit_softcapping": 0.1} if name == "gemma2" else {}
+    real = inputs.pop("attention_mask").bool()
+    rule = pm.causal() & pm.chunked(5) & pm.padding(real)
+
+    def run(model, mask, **options):
+        return (model.encoder if name == "t5" else model)(**inputs, attention_mask=mask, **options)[0]
+
+    additive, model = rule.to_dense(11, dtype=torch.float32), tiny(name, "pymask", **changes)
+    expected = run(tiny(name, "eager", **changes), additive)
+    of_bool = run(model, rule.to_dense(11))
+    assert_close(of_bool[real], expected[real])
+    infinite = rule.to_dense(11, dtype=torch.float32, fill=-torch.inf)
+    for weights in (False, True):
+        assert_close(run(model, additive, output_attentions=weights)[real], expected[real])
+        for mask in (
+            rule.to_dense(11),
+            rule.to_dense(11).long(),
+            infinite,
+            rule.to_block_mask(11, block_size=4),
+        ):
+            assert_close(run(model, mask, output_attentions=weights), of_bool)
+
+
+def test_an_additive_mask_of_integers_is_an_error():
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        tiny("llama", "pymask")(torch.tensor([[1, 2]]), torch.tensor([[[[0, -9999], [0, 0]]]]))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_subclassed_layer_takes_the_trainers_keywords(name, no_dense_mask):
+    def run(model):
+        for layer in model.model.layers:
+            layer.self_attn.__class__ = type("Mine", (type(layer.self_attn),), {"__module__": __name__})
+        options = {"output_hidden_states": True, "num_items_in_batch": torch.tensor(5), "my_tag": "a"}
+        return model(**packed(), **options).hidden_states
+
+    assert_like_eager(name, run)
+
+
+def test_an_eager_function_of_ones_own_gets_an_unknown_keyword(monkeypatch):
+    def attend(module, query, key, value, mask, plain=modeling_llama.eager_attention_forward, **keywords):
+        return plain(module, query * keywords["sharpness"], key, value, mask, **keywords)
+
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", attend)
+    assert_like_eager("llama", lambda model: model(**packed(), sharpness=3.0).logits)
+
+
+def test_a_newer_transformers_gets_an_unknown_keyword(monkeypatch):
+    monkeypatch.setattr(sys.modules["pymask.hf._layers"], "_VERSION", (99, 0))
+    with pytest.warns(RuntimeWarning, match="may read sharpness"):
+        tiny("llama", "pymask", num_hidden_layers=1)(torch.ones(1, 1024, dtype=torch.long), sharpness=3.0)
+
+
+def test_soft_capping_that_the_model_lacks_is_an_error():
+    with pytest.raises(ValueError, match="cannot serve softcap"):
+        tiny("llama", "pymask")(**packed(), softcap=1.0)
+
+
+@pytest.mark.parametrize("reason", ["output_attentions", "mask_for"])
+def test_a_slow_layer_warns_once_and_is_counted(reason):
+    def run(length):
+        tokens = torch.ones(1, length, dtype=torch.long)
+        if reason == "mask_for":
+            return model(tokens, pm.causal_mask(tokens))
+        return model(tokens, output_attentions=True)
+
+    model = tiny("llama", "pymask")
+    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+        warnings.simplefilter("always")
+        run(100)
+        assert (pm.hf.stats()["dense_layers"], len(pm.hf.stats())) == (0, 2)
+        run(1024)
+    (message,) = (str(each.message) for each in caught if each.category is RuntimeWarning)
+    assert "LlamaAttention" in message and reason in message
+    assert pm.hf.stats()["dense_layers"] == 2
+
+
+def test_hooks_can_read_a_deferred_mask():
+    def read(module, arguments, keywords):
+        mask = keywords["attention_mask"]
+        copied = copy.deepcopy(mask)
+        seen.extend([mask.tolist(), copied.numpy().tolist(), pickle.loads(pickle.dumps(mask)).tolist()])
+        copied += 1
+        seen.append((mask + 0).tolist())
+
+    model, seen, low = tiny("llama", "pymask"), [], torch.finfo(torch.float32).min
+    model.model.layers[0].register_forward_pre_hook(read, with_kwargs=True)
+    with mock.patch(
+        "pymask.hf._attention.sdpa_attention_forward", side_effect=AssertionError("it went dense")
+    ):
+        model(torch.tensor([[1, 2]]))
+    assert seen == [[[[[0, low], [0, 0]]]]] * 4
 
 
 def test_a_ready_4d_mask_is_obeyed():
@@ -116,9 +226,11 @@ def test_attention_weights_are_returned():
     assert_like_eager("mistral", weights)
 
 
-def test_a_mask_that_the_model_changed_is_obeyed():
+@pytest.mark.parametrize("through_numpy", [False, True])
+def test_a_mask_that_the_model_changed_is_obeyed(through_numpy):
     def hide_key_zero(module, arguments, keywords):
-        keywords["attention_mask"][:, :, 1:, 0] = -torch.inf
+        mask = keywords["attention_mask"]
+        (mask.numpy() if through_numpy else mask)[:, :, 1:, 0] = -torch.inf
 
     def run(model):
         model.model.layers[0].register_forward_pre_hook(hide_key_zero, with_kwargs=True)

@@ -1,0 +1,216 @@
+"""Any Mask, in the form that a model's attention wants."""
+
+import inspect
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._compat import new_wrapper_tensor
+from .._internal import (
+    POSITIONS,
+    AllOf,
+    Chunked,
+    Formula,
+    FromDense,
+    Mask,
+    Operand,
+    Padding,
+    Pattern,
+    Prefix,
+    Request,
+    TensorLike,
+    Window,
+    all_of,
+    bind,
+    count,
+    map_leaves,
+    operand,
+    to_block_mask,
+    write,
+)
+from ._deferred import DeferredMask, Source
+
+if TYPE_CHECKING:
+    from ._architecture import Architecture
+
+_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "pymask")
+
+
+def mask_for(
+    model: torch.nn.Module,
+    mask: Mask,
+    inputs: Tensor,
+    *,
+    past_key_values: Any = None,
+    position_ids: TensorLike | None = None,
+) -> Any:
+    """What to pass as `attention_mask`, so that `model` attends under `mask`.
+
+    `mask` replaces the model's causal or bidirectional rule. Each layer keeps its own window or chunks.
+    Only a model whose attention implementation is "pymask" needs `enable()`.
+
+    Args:
+        model: A transformers model, or a module that wraps one. Its attention implementation is
+            "eager", "sdpa", "flex_attention" or "pymask".
+        mask: The rule, padding included. Its positions count from the first cached token. It has one
+            head, or one for each of the model's query heads.
+        inputs: The `input_ids` `[B, Q]` or `inputs_embeds` `[B, Q, D]` of the call.
+        past_key_values: The cache of the call, before the call adds to it.
+        position_ids: `[N]`, `[1, N]` or `[B, N]`, for the cached tokens and then the new ones. Windows
+            and chunks are measured on these. By default they are measured on each token's place in its row.
+
+    Returns:
+        An additive tensor for "eager", a bool one for "sdpa", a BlockMask for "flex_attention", and for
+        "pymask" a tensor that is built only if something reads it. For a model with several kinds of
+        layer, a dict of these by layer type. It serves any call with the same sizes and cache length.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: The sizes do not fit, or the result would not be exact. That is so for FlashAttention,
+            encoder-decoder models, models that mix tokens outside attention or build their own masks,
+            and a sliding cache that has dropped a key which the mask needs.
+    """
+    from ._architecture import describe  # it imports transformers
+
+    if not isinstance(mask, Mask):
+        raise TypeError(f"mask must be a pymask.Mask, got {type(mask).__name__}")
+    if not isinstance(inputs, Tensor):
+        raise TypeError(f"inputs must be the tensor input_ids or inputs_embeds, got {type(inputs).__name__}")
+    if inputs.dim() != (3 if inputs.is_floating_point() else 2):
+        raise ValueError(
+            "inputs must be input_ids [B, Q] or inputs_embeds [B, Q, D], "
+            f"got {inputs.dtype} of shape {list(inputs.shape)}"
+        )
+    if past_key_values is not None and not hasattr(past_key_values, "get_mask_sizes"):
+        raise TypeError(f"past_key_values must be a transformers Cache, got {type(past_key_values).__name__}")
+    architecture = describe(model)
+    implementation = architecture.config._attn_implementation
+    if implementation not in _IMPLEMENTATIONS:
+        raise ValueError(
+            f"mask_for cannot serve attn_implementation={implementation!r}. Use one of {_IMPLEMENTATIONS}"
+        )
+    positions = (
+        None if position_ids is None else operand(replace(POSITIONS, name="position_ids"), position_ids)
+    )
+    dtype = inputs.dtype if inputs.is_floating_point() else architecture.dtype
+    masks = {
+        kind: _in_form(
+            _request(architecture, kind, mask._formula, inputs, past_key_values, positions),
+            implementation,
+            inputs.shape[0],
+            dtype,
+        )
+        for kind in architecture.first_layers
+    }
+    return masks if len(masks) > 1 else next(iter(masks.values()))
+
+
+def _request(
+    architecture: "Architecture",
+    kind: str,
+    rule: Formula,
+    inputs: Tensor,
+    cache: Any,
+    positions: Operand | None,
+) -> Request:
+    batch, q_len = inputs.shape[:2]
+    past, kv_len, kv_offset = _cache_sizes(cache, architecture.first_layers[kind], q_len)
+    tokens = past + q_len
+    if positions is not None and positions.tensor.shape[-1] != tokens:
+        raise ValueError(
+            f"position_ids must cover the {past} cached tokens and the {q_len} new ones, "
+            f"got shape {list(positions.tensor.shape)}"
+        )
+    if kv_offset + kv_len < tokens:
+        raise ValueError(f"past_key_values has room for {kv_offset + kv_len} tokens, got {tokens}")
+    own = _own_rule(architecture, kind, rule, positions, tokens)
+
+    def on_keys(first: int, length: int) -> Request:
+        parts = [map_leaves(rule, lambda pattern: _on_keys(pattern, tokens, first, length)), *own]
+        if first + length > tokens:  # a static cache's unwritten slots
+            parts.append(Prefix(tokens))
+        request = bind(
+            all_of(*parts), q_len, length, past, None, first, None, inputs.device, batch_size=batch
+        )
+        request.fit_batch(batch, "inputs")
+        return request
+
+    request = on_keys(kv_offset, kv_len)
+    heads = getattr(architecture.config, "num_attention_heads", None)
+    if request.geometry.heads != 1 and request.geometry.heads != heads:
+        raise ValueError(f"mask must have 1 head, or the model's {heads}, got {request.geometry.heads}")
+    # The cache drops its oldest slots, which by position may still be inside the window.
+    if kv_offset > 0 and positions is not None and count(on_keys(0, kv_offset)).any():
+        raise ValueError(
+            f"the {kind} layers need keys among the first {kv_offset}, which past_key_values has dropped. "
+            "Use a cache that keeps every key: transformers.DynamicCache(), made without a config"
+        )
+    return request
+
+
+def _cache_sizes(cache: Any, layer: int, q_len: int) -> tuple[int, int, int]:
+    """The tokens before the queries, the layer's count of keys, and the first key's position."""
+    if cache is None:
+        return 0, q_len, 0
+    past = int(getattr(cache, "get_query_offset", cache.get_seq_length)(layer))
+    wants_positions = "cache_position" in inspect.signature(cache.get_mask_sizes).parameters
+    kv_len, kv_offset = cache.get_mask_sizes(
+        torch.arange(past, past + q_len) if wants_positions else q_len, layer
+    )
+    return past, int(kv_len), int(kv_offset)
+
+
+def _own_rule(
+    architecture: "Architecture", kind: str, rule: Formula, positions: Operand | None, tokens: int
+) -> list[Formula]:
+    """The layer's window or chunks, without its causality."""
+    config = architecture.config
+    own: Pattern
+    if kind == "sliding_attention":
+        size = config.sliding_window
+        own = Window(left=size - 1, right=None) if architecture.is_causal else Window(left=size, right=size)
+    elif kind == "chunked_attention":
+        own = Chunked(config.attention_chunk_size)
+        positions = positions or _after_left_padding(rule, tokens)
+    else:
+        return []
+    return [own if positions is None else own.at(positions)]
+
+
+def _after_left_padding(rule: Formula, tokens: int) -> Operand | None:
+    """transformers starts a row's chunks at its first real token."""
+    for part in rule.parts if isinstance(rule, AllOf) else (rule,):
+        if isinstance(part, Padding):
+            valid = part.valid.tensor
+            skipped = ((valid != 0).cumsum(-1) == 0).sum(-1, keepdim=True)
+            return Operand(POSITIONS, torch.arange(tokens, device=valid.device) - skipped)
+    return None
+
+
+def _on_keys(pattern: Pattern, tokens: int, first: int, length: int) -> Formula:
+    """A table has a column for every token, whereas a layer's cache may hold fewer keys, or more."""
+    if not isinstance(pattern, FromDense) or (first, length) == (0, tokens):
+        return pattern
+    size = pattern.arguments()["block_size"]
+    rows, columns = (size, size) if isinstance(size, int) else size
+    table = pattern.table.tensor
+    if table.shape[-1] != -(-tokens // columns):
+        raise ValueError(
+            f"table must have {-(-tokens // columns)} columns for {tokens} tokens, cached ones included, "
+            f"got {table.shape[-1]}"
+        )
+    held = table[..., torch.arange(first, min(first + length, tokens), device=table.device) // columns]
+    return FromDense(F.pad(held, (0, length - held.shape[-1])), block_size=(rows, 1))
+
+
+def _in_form(request: Request, implementation: str, batch: int, dtype: torch.dtype) -> Any:
+    geometry = request.geometry
+    if implementation == "flex_attention":
+        return to_block_mask(replace(request, geometry=replace(geometry, batch=batch)), 128)
+    if implementation == "pymask" and geometry.has_values() and new_wrapper_tensor is not None:
+        return DeferredMask(Source(request, batch, dtype))
+    built = write(request, geometry.shape(), dtype if implementation == "eager" else torch.bool)
+    return built.expand(batch, -1, -1, -1)

@@ -1,0 +1,22 @@
+from unittest import mock
+
+import pytest
+
+import pymask as pm
+from pymask._attention import plan
+
+
+@pytest.fixture
+def tiny_tiles():
+    """Enables pymask, and makes it cut even a dozen tokens into tiles."""
+    costs = plan.CPU_COSTS._replace(call=0, extra_rows=0, line_rows=3, long=6, narrowest_gap=2)
+    with pm.hf.enabled(), mock.patch.object(plan, "CPU_COSTS", costs):
+        yield
+
+
+@pytest.fixture
+def no_dense_mask():
+    from pymask.hf import _deferred
+
+    with mock.patch.object(_deferred, "write", side_effect=AssertionError("the mask was built")):
+        yield

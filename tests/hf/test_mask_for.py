@@ -1,0 +1,172 @@
+"""pymask.hf.mask_for."""
+
+import pytest
+import torch
+import transformers
+from tiny_models import WINDOW, assert_close, left_padded, needs_version, tiny
+from torch.nn.attention.flex_attention import create_mask
+
+import pymask as pm
+
+pytestmark = pytest.mark.usefixtures("tiny_tiles")
+
+PROMPT, DRAFT, PARENTS = [3, 4, 5, 6, 7, 8], [10, 11, 12, 13, 14, 15, 16], [-1, -1, 0, 0, 1, 3, 5]
+
+
+def rows(mask):
+    """Of the first sample and head, in any form."""
+    if not isinstance(mask, torch.Tensor):
+        mask = create_mask(mask.mask_mod, 1, 1, *mask.shape[2:], "cpu")
+    seen = mask if mask.dtype is torch.bool else mask == 0
+    return " ".join("".join(str(int(cell)) for cell in row) for row in seen[0, 0].tolist())
+
+
+def each_branch_alone(name):
+    def path(node):
+        return [] if node < 0 else [*path(PARENTS[node]), DRAFT[node]]
+
+    model = tiny(name, "eager")
+    return torch.stack(
+        [model(torch.tensor([PROMPT + path(node)])).logits[0, -1] for node in range(len(DRAFT))]
+    )
+
+
+def tree_inputs():
+    positions = torch.cat([torch.arange(len(PROMPT))[None], pm.tree_positions(PARENTS, start=len(PROMPT))], 1)
+    return pm.tree(PARENTS, start=len(PROMPT)), torch.tensor([PROMPT + DRAFT]), positions
+
+
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [
+        ("mistral", "eager"),
+        ("mistral", "sdpa"),
+        ("gemma3_text", "sdpa"),
+        *((name, "pymask") for name in ("llama", "gemma2", "gpt_oss", "llama4_text")),
+    ],
+)
+@torch.no_grad()
+def test_a_tree_gives_each_branch_alone(name, attention, no_dense_mask):
+    model, expected = tiny(name, attention), each_branch_alone(name)
+    tree, tokens, positions = tree_inputs()
+    caches = transformers.DynamicCache(config=model.config), transformers.StaticCache(model.config, 20)
+    for cache, past in ((None, 0), *((cache, len(PROMPT)) for cache in caches)):
+        if past:
+            model(tokens[:, :past], past_key_values=cache)
+        mask = pm.hf.mask_for(model, tree, tokens[:, past:], past_key_values=cache, position_ids=positions)
+        output = model(tokens[:, past:], mask, position_ids=positions[:, past:], past_key_values=cache)
+        assert_close(output.logits[0, -len(DRAFT) :], expected)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa", "flex_attention", "pymask"])
+def test_each_layer_keeps_its_window(attention):
+    if attention != "pymask":
+        pm.hf.disable()
+    model, tokens = tiny("gemma3_text", attention, sliding_window=2), torch.zeros(2, 4, dtype=torch.long)
+    masks = pm.hf.mask_for(model, pm.causal() | pm.prefix(2), tokens)
+    assert {kind: rows(mask) for kind, mask in masks.items()} == {
+        "full_attention": "1100 1100 1110 1111",
+        "sliding_attention": "1100 1100 0110 0011",
+    }
+    mask = masks["full_attention"]
+    assert tuple(mask.shape) == (2, 1, 4, 4)
+    assert getattr(mask, "dtype", None) == {"sdpa": torch.bool, "flex_attention": None}.get(
+        attention, torch.float32
+    )
+
+
+@pytest.mark.parametrize("name", ["mistral", "llama4_text", "gpt2", "bert", "modernbert", "gemma3"])
+def test_the_models_own_rule_gives_its_own_result(name):
+    needs_version("5" if name in ("gpt2", "bert", "modernbert") else "4", "this model builds its own masks")
+    model, inputs = tiny(name, "sdpa"), left_padded()
+    tokens, valid = inputs["input_ids"], inputs["attention_mask"]
+    mask = pm.hf.mask_for(model, (pm.full() if "bert" in name else pm.causal()) & pm.padding(valid), tokens)
+    assert_close(model(tokens, attention_mask=mask)[0][valid.bool()], model(**inputs)[0][valid.bool()])
+
+
+def test_a_window_that_the_model_ignores_is_ignored():
+    model = tiny("llama", "sdpa", sliding_window=1)
+    assert rows(pm.hf.mask_for(model, pm.causal(), torch.zeros(1, 2, 32))) == "10 11"
+
+
+def test_heads_functions_and_gradients(no_dense_mask):
+    tokens = left_padded()["input_ids"]
+    odd = pm.from_mask_mod(lambda b, h, q, k: (q * k) % 3 == 0)
+    rule = pm.causal() & pm.per_head([pm.full(), odd, pm.sliding_window(2), pm.dilated(2)])
+
+    def gradients(model, mask):
+        return torch.autograd.grad(model(tokens, mask).logits.square().mean(), list(model.parameters()))
+
+    model = tiny("llama", "pymask")
+    assert_close(
+        gradients(model, pm.hf.mask_for(torch.nn.ModuleList([model]), rule, tokens)),
+        gradients(tiny("llama", "eager"), rule.to_dense(11, dtype=torch.float32)),
+    )
+
+
+def test_a_table_is_cut_to_each_layers_cache():
+    model = tiny("gemma3_text", "sdpa")
+    cache, tokens = transformers.StaticCache(model.config, 8), torch.tensor([PROMPT])
+    with torch.no_grad():
+        model(tokens[:, :5], past_key_values=cache)
+    table = pm.from_dense([[True, False, True]], block_size=2)
+    masks = pm.hf.mask_for(model, table, tokens[:, 5:], past_key_values=cache)
+    assert (rows(masks["full_attention"]), rows(masks["sliding_attention"])) == ("11001100", "0011")
+
+
+def test_a_cache_that_dropped_a_needed_key_is_an_error():
+    """Three siblings fill the window's slots, while by position the prompt is still inside it."""
+    model, parents = tiny("mistral", "sdpa"), [-1] * (WINDOW - 1) + [0]
+    tree, tokens = pm.tree(parents, start=2), torch.tensor([PROMPT])
+    positions = torch.cat([torch.arange(2)[None], pm.tree_positions(parents, start=2)], 1)
+    cache = model(tokens[:, :5], use_cache=True).past_key_values
+    with pytest.raises(ValueError, match="has dropped"):
+        pm.hf.mask_for(model, tree, tokens[:, 5:], past_key_values=cache, position_ids=positions)
+    cache = model(tokens[:, :5], past_key_values=transformers.DynamicCache()).past_key_values
+    mask = pm.hf.mask_for(model, tree, tokens[:, 5:], past_key_values=cache, position_ids=positions)
+    assert rows(mask) == "111001"
+
+
+def test_a_compiled_model_keeps_its_skipping(fresh_dynamo):
+    needs_version("5", "transformers does not compile this")
+    model, graphs = tiny("mistral", "pymask"), []
+    tree, tokens, positions = tree_inputs()
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    mask = pm.hf.mask_for(compiled, tree, tokens, position_ids=positions)
+    logits = compiled(tokens, mask, position_ids=positions).logits
+    assert_close(logits[0, -len(DRAFT) :], each_branch_alone("mistral"))
+    assert "pymask.attention" in graphs[0].code and "pymask.dense" not in graphs[0].code
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("t5", {"d_model": 8, "d_kv": 2, "d_ff": 8}, "cross-attention"),
+        ("mamba", {"hidden_size": 8}, "mix tokens|do not follow"),
+        ("bloom", {"hidden_size": 8}, "by itself"),
+    ],
+)
+def test_models_that_no_mask_controls(name, options, reason):
+    config = transformers.AutoConfig.for_model(name, vocab_size=9, num_hidden_layers=1, **options)
+    with pytest.raises(ValueError, match=reason):
+        pm.hf.mask_for(transformers.AutoModel.from_config(config), pm.causal(), torch.tensor([PROMPT]))
+
+
+def test_wrong_arguments():
+    model, tokens, causal = tiny("llama", "sdpa"), torch.tensor([PROMPT]), pm.causal()
+    for error, message, arguments, options in [
+        (TypeError, "model must", (torch.nn.Identity(), causal, tokens), {}),
+        (TypeError, "mask must", (model, tokens, tokens), {}),
+        (TypeError, "inputs must", (model, causal, {"input_ids": tokens}), {}),
+        (TypeError, "Cache", (model, causal, tokens), {"past_key_values": ()}),
+        (ValueError, "inputs must", (model, causal, tokens[0]), {}),
+        (ValueError, "position_ids must cover", (model, causal, tokens), {"position_ids": [0, 1]}),
+        (ValueError, "must cover 6 tokens", (model, pm.padding([1, 1]), tokens), {}),
+        (ValueError, "batch of 1", (model, pm.prefix([1, 2]), tokens), {}),
+        (ValueError, "the model's 4", (model, pm.per_head([causal, pm.full()]), tokens), {}),
+    ]:
+        with pytest.raises(error, match=message):
+            pm.hf.mask_for(*arguments, **options)
+    model.config._attn_implementation = "flash_attention_2"
+    with pytest.raises(ValueError, match="flash_attention_2"):
+        pm.hf.mask_for(model, causal, tokens)
