@@ -32,10 +32,23 @@ def create_block_mask(
     compute_dq_write_order: bool = False,
     dq_kv_order: bool = True,
 ) -> "flex_attention.BlockMask":
-    """torch's BlockMask for `mask_mod`, which is also the result's own `mask_mod`.
+    """torch's `create_block_mask`, at a cost for each block rather than for each cell.
 
-    As in torch, a `B` or `H` of None means index 0, and `device` defaults to the accelerator. `_compile`
-    is accepted and has nothing to do. The last three options need a torch that has them.
+    Args:
+        mask_mod: `mask_mod(b, h, q, k)` says whether the key is seen.
+        B, H: The numbers of samples and heads. As in torch, None means that the function sees index 0.
+        Q_LEN, KV_LEN: The numbers of queries and keys. Both count from 0.
+        device: Where the mask is built. It defaults to the accelerator, if there is one.
+        BLOCK_SIZE: The rows and columns of a block, as one int or a pair.
+        _compile: It is accepted, and has nothing to do.
+        separate_full_blocks, compute_dq_write_order, dq_kv_order: As in torch. Anything but the default needs
+            a torch that has the option.
+
+    Returns:
+        A BlockMask equal to torch's in every tensor, whose `mask_mod` is the caller's own function.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong. An error in the function is passed on as it is.
     """
     mask = _mask(mask_mod, B, H)
     request = bind(mask._formula, Q_LEN, KV_LEN, 0, device=_device(device))
@@ -55,7 +68,20 @@ def create_mask(
     KV_LEN: int,
     device: torch.device | str | int | None = None,
 ) -> Tensor:
-    """torch's `[B, H, Q_LEN, KV_LEN]` mask for a `mask_mod`. A `score_mod` is left to torch."""
+    """torch's `create_mask`, written by the native kernels.
+
+    Args:
+        mod_fn: A `mask_mod`. A `score_mod` is left to torch.
+        B, H: The numbers of samples and heads. As in torch, None means that the function sees index 0.
+        Q_LEN, KV_LEN: The numbers of queries and keys. Both count from 0.
+        device: Where the mask is built. It defaults to the accelerator, if there is one.
+
+    Returns:
+        A bool `[B, H, Q_LEN, KV_LEN]`, where True attends.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong. An error in the function is passed on as it is.
+    """
     try:
         return _mask(mod_fn, B, H).to_dense(Q_LEN, KV_LEN, q_offset=0, device=_device(device))
     except TypeError:  # torch takes functions that give no bool, and raises any real fault itself

@@ -97,6 +97,7 @@ def test_repr_reads_like_the_expression():
     text = "(causal() | prefix(3)) & ~(chunked(4) & dilated(2)) & sliding_window(8, sinks=2)"
     text += " & ~window(left=1, right=None)"
     text += " & per_head([causal() | dilated(2), full(), causal() | dilated(2)])"
+    text += " & neighborhood((4, 6), 3, dilation=(1, 2), causal=True)"
     assert repr(eval(text, vars(pm))) == text
     assert (
         repr(pm.padding(lengths=[1, 2]) | pm.causal().at([[0]]))

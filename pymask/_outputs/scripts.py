@@ -52,7 +52,15 @@ class _MaskMod(functools.partial[Tensor]):
 
 
 def load_mask_mod(script: str, tables: tuple[Any, ...]) -> Callable[..., Tensor]:
-    """Rebuilds the mask_mod of a BlockMask that pymask made. Pickles call this."""
+    """Rebuilds the mask_mod of a BlockMask that pymask made. Only pickles call this.
+
+    Args:
+        script: The function's steps, as pymask wrote them.
+        tables: The tensors and numbers that those steps read.
+
+    Returns:
+        The mask_mod.
+    """
     for table in tables:
         if isinstance(table, Tensor):
             # With symbolic sizes, Inductor's CPU kernel may not compile, and its interval analysis gives up.

@@ -40,13 +40,27 @@ def documents(
     query_ids: TensorLike | None = None,
     seq_len: int | None = None,
 ) -> Mask:
-    """`q` and `k` are in the same document. Give one of these:
+    """A query sees the keys of its own document, in both directions.
 
-    - `ids`, which may recur. For cross-attention, add `query_ids`, with an id for each row.
-    - `position_ids`. A document starts wherever a position is not the previous one plus 1.
-    - `cu_seqlens`, the boundaries `[0, ..., total]`. If they run over a flattened `[B, L]` batch, as
-      FlashAttention's do, add `seq_len=L`.
-    - `lengths`, `[n]` or `[B, n]`. Zeros are fine.
+    Give exactly one of `ids`, `position_ids`, `cu_seqlens` and `lengths`. Tokens after the last document see
+    nothing and are unseen.
+
+    Args:
+        ids: Each token's document, `[N]` or `[B, N]`. Ids may be any integers, in any order, and may recur.
+        position_ids: `[N]` or `[B, N]`. A document starts wherever a position is not the previous one plus 1,
+            so multimodal positions, and those that skip padding, do not belong here.
+        cu_seqlens: The sorted boundaries `[0, ..., total]`, which every sample shares.
+        lengths: The documents' lengths, `[n]` or `[B, n]`. Zeros are fine.
+        query_ids: For cross-attention, beside `ids`: each row's document, `[Q]` or `[B, Q]`.
+        seq_len: Beside `cu_seqlens`, it says that they run over a flattened `[B, seq_len]` batch, as
+            FlashAttention's do. Unless the output knows B, finding it syncs a GPU.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: The arguments do not go together, or one does not hold integers.
+        ValueError: A rank is wrong. An output raises it too for unsorted boundaries or a negative length.
 
     >>> print((causal() & documents(position_ids=[0, 1, 0, 1])).draw(4))
     ■···
@@ -232,7 +246,18 @@ class DocumentLengths(Pattern):
 
 
 def groups(ids: TensorLike) -> Mask:
-    """`ids[b, q] == ids[b, k] >= 0`, such as the tokens of one image. Text is -1.
+    """The tokens of a group, such as one image, see each other: `ids[b, q] == ids[b, k] >= 0`.
+
+    Args:
+        ids: Each token's group, `[N]` or `[B, N]`, with -1 for text. Each image needs an id of its own, so
+            `token_type_ids` will not do.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: `ids` does not hold integers.
+        ValueError: Its rank is wrong.
 
     >>> print((causal() | groups([-1, 0, 0, -1])).draw(4))
     ■···

@@ -26,11 +26,25 @@ def neighborhood(
     dilation: int | Sequence[int] = 1,
     causal: bool | Sequence[bool] = False,
 ) -> Mask:
-    """NATTEN's neighbourhood on a row-major grid of `shape`: `size` keys along each axis.
+    """NATTEN's neighbourhood on a grid, such as the patches of an image or a video.
 
-    At an edge the window slides inwards and keeps its size. Groups of `stride` queries share a window,
-    `dilation` spaces its keys out, and along a `causal` axis it ends at the query. Each of these is
-    one value, or one for each axis. Positions off the grid see nothing and are unseen.
+    At an edge the window slides inwards and keeps its size. Positions off the grid see nothing and are
+    unseen. Every argument after `shape` is one value, or one for each axis.
+
+    Args:
+        shape: The grid's length along each axis. Tokens are in row-major order.
+        size: How many keys a query sees along an axis.
+        stride: How many neighbouring queries share one window.
+        dilation: The distance between the keys of a window.
+        causal: Whether the window ends at the query, as it may along time.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: An argument has the wrong number of axes, `size * dilation` is more than an axis holds, or
+            `stride` is more than `size`.
 
     >>> print(neighborhood((5,), 3).draw(5))
     ■■■··

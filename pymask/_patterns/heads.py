@@ -11,6 +11,16 @@ from .._mask import Mask
 def per_head(masks: Sequence[Mask]) -> Mask:
     """Head `h` sees what `masks[h]` sees. Equal entries are built once.
 
+    Args:
+        masks: A list or tuple with a Mask for each head.
+
+    Returns:
+        A Mask whose outputs have `len(masks)` heads.
+
+    Raises:
+        TypeError: `masks` is not a list of Masks.
+        ValueError: It is empty, or a head has more than 64 patterns.
+
     >>> print(per_head([causal(), sliding_window(1)]).draw(3, head=1))
     ■··
     ·■·

@@ -25,7 +25,19 @@ _VALID_ROWS = flags("valid", by_position=False)
 
 
 def padding(valid: TensorLike | None = None, *, lengths: TensorLike | None = None) -> Mask:
-    """`valid[b, k] != 0`, for a tokenizer's `attention_mask`; or `k < lengths[b]`.
+    """Hides padded keys: `valid[b, k] != 0`, or `k < lengths[b]`. Give exactly one argument.
+
+    Args:
+        valid: A tokenizer's `attention_mask`, with 1 for a real token and 0 for padding, cached tokens
+            included. It is `[N]`, `[B, N]`, `[B, 1, N]` or `[B, 1, 1, N]`, of any real dtype.
+        lengths: For right padding, each sample's number of real tokens, as a 0-dim or `[B]` tensor.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: Both arguments are given, or neither, or one has the wrong dtype.
+        ValueError: A shape is wrong. An output raises it too if `valid` holds anything but 0 and 1.
 
     >>> print(padding([0, 1, 1]).draw(2, 3))
     q 1 ·■■  k 0..2
@@ -66,7 +78,18 @@ class PaddingLengths(Pattern):
 
 
 def query_padding(valid: TensorLike) -> Mask:
-    """`valid[b, i] != 0`, for row `i`: a padded query sees nothing. `valid` is `[Q]` or `[B, Q]`.
+    """A padded query sees nothing: `valid[b, i] != 0`, for row `i`.
+
+    Args:
+        valid: `[Q]` or `[B, Q]`, with 1 for a real query and 0 for padding. It is read by row, whatever the
+            offsets.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: `valid` is not an array of numbers.
+        ValueError: Its rank is wrong. An output raises it too if its length is not `q_len`.
 
     >>> print(query_padding([1, 1, 0]).draw(3))
     ■■■
@@ -97,7 +120,17 @@ class QueryPadding(Pattern):
 
 
 def prefix(length: int | TensorLike) -> Mask:
-    """`k < length`, for an int or one length for each sample.
+    """Every query sees the first keys: `k < length`. With `causal() |`, that is a prefix LM.
+
+    Args:
+        length: An int, or a 0-dim or `[B]` tensor with each sample's length.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: `length` does not hold integers.
+        ValueError: It is a negative int, or has another rank.
 
     >>> print((causal() | prefix(2)).draw(3))
     ■■·

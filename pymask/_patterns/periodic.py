@@ -11,7 +11,17 @@ from .._mask import Mask
 
 
 def chunked(size: int) -> Mask:
-    """`q // size == k // size`.
+    """A query sees its own chunk, in both directions: `q // size == k // size`.
+
+    Args:
+        size: The tokens in a chunk.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: `size` is not an int.
+        ValueError: It is less than 1.
 
     >>> print(chunked(2).draw(4))
     ■■··
@@ -36,7 +46,17 @@ class Chunked(PositionPattern):
 
 
 def block_causal(size: int) -> Mask:
-    """`k // size <= q // size`.
+    """A query sees all of its own block, and every earlier one: `k // size <= q // size`.
+
+    Args:
+        size: The tokens in a block, such as a frame of video.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: `size` is not an int.
+        ValueError: It is less than 1.
 
     >>> print(block_causal(2).draw(4))
     ■■··
@@ -61,7 +81,17 @@ class BlockCausal(PositionPattern):
 
 
 def dilated(step: int) -> Mask:
-    """`(q - k) % step == 0`.
+    """A query sees every `step`th key, in both directions: `(q - k) % step == 0`.
+
+    Args:
+        step: The distance between seen keys.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: `step` is not an int.
+        ValueError: It is less than 1.
 
     >>> print(dilated(2).draw(3))
     ■·■

@@ -23,9 +23,18 @@ _ITEMS_AT_ONCE = 8
 
 
 def key_ranges(start: TensorLike, end: TensorLike) -> Mask:
-    """`start <= k < end` for one of the row's ranges.
+    """Each row sees the keys in its own ranges: `start <= k < end` for one of them.
 
-    Both are `[Q]` or `[B, Q]` for one range a row, and `[B, Q, R]` or `[B, H, Q, R]` for R of them.
+    Args:
+        start, end: Key positions, read by row whatever the offsets. They are `[Q]` or `[B, Q]` for one range
+            a row, and `[B, Q, R]` or `[B, H, Q, R]` for R ranges, which may overlap or be empty.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: An argument does not hold integers.
+        ValueError: The shapes differ. An output raises it too if Q is not `q_len`.
 
     >>> print(key_ranges([0, 0, 2], [2, 2, 5]).draw(3, 5, q_offset=0))
     ■■···
@@ -75,10 +84,19 @@ class KeyRanges(Pattern):
 
 
 def selected(indices: TensorLike, *, block_size: int | tuple[int, int] = 1) -> Mask:
-    """`k // bk` is among `indices[b, h, i // bq]`, for row `i`: top-k tokens or blocks.
+    """Each row sees its chosen tokens or blocks: `k // bk` is among `indices[b, h, i // bq]`, for row `i`.
 
-    `indices` is `[B, Q, n]` or `[B, H, Q, n]`, with its rows counted in blocks. `block_size` is an int
-    or `(bq, bk)`. Negative entries select nothing, and repeats are fine.
+    Args:
+        indices: `[B, Q, n]` or `[B, H, Q, n]`, such as a `topk`'s, with Q counted in blocks. Negative entries
+            select nothing, and repeats are fine.
+        block_size: The rows and keys in a block, as one int or as `(bq, bk)`.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: An argument does not hold integers.
+        ValueError: A rank or a block size is wrong. An output raises it too if Q does not match `q_len`.
 
     >>> print(selected([[[0, -1], [0, 2]]], block_size=2).draw(4, 6, q_offset=0))
     ■■····
@@ -127,10 +145,19 @@ class Selected(_InBlocks):
 
 
 def from_dense(table: TensorLike, *, block_size: int | tuple[int, int] = 1) -> Mask:
-    """`table[b, h, i // bq, j // bk]`, for row `i` and column `j`.
+    """A mask that is already a table: `table[b, h, i // bq, j // bk]`, for row `i` and column `j`.
 
-    `table` is bool, with True for "may attend", and is `[Q, K]`, `[B, Q, K]` or `[B, H, Q, K]`, counted
-    in blocks. `block_size` is an int or `(bq, bk)`.
+    Args:
+        table: bool, with True for "may attend". It is `[Q, K]`, `[B, Q, K]` or `[B, H, Q, K]`, counted in
+            blocks, and is read by row and column whatever the offsets.
+        block_size: The rows and keys in a block, as one int or as `(bq, bk)`.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: `table` is not bool. For an additive mask, pass `table == 0`.
+        ValueError: A rank or a block size is wrong. An output raises it too if the table has another size.
 
     >>> print((from_dense([[True, False], [True, True]], block_size=2) & causal()).draw(4))
     ■···

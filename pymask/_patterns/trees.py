@@ -39,10 +39,21 @@ _PARENTS = Role("parents", (1, 2), "[N] or [B, N]", 2, _check_parents)
 
 
 def tree(parents: TensorLike, *, start: int | TensorLike = 0) -> Mask:
-    """A draft tree. Node `i` is at position `start + i`, and `parents[..., i]` is earlier or -1.
+    """A draft tree, or several answers to one prompt. Node `i` is the token at `start + i`.
 
-    A node sees every `k < start`, its ancestors and itself. Queries before `start` are causal, and
-    tokens after the last node see nothing and are unseen. `start` is an int, or a 0-dim or `[B]` tensor.
+    A node sees every `k < start`, its ancestors and itself. Queries before `start` are causal, and tokens
+    after the last node see nothing and are unseen.
+
+    Args:
+        parents: `[n]` or `[B, n]`. Entry `i` is the parent of node `i`: an earlier node, or -1 for a root.
+        start: How many tokens come before the tree, as an int or a 0-dim or `[B]` tensor.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: An argument does not hold integers.
+        ValueError: A rank is wrong, or `start` is negative. An output raises it too for a wrong parent.
 
     >>> print(tree([-1, 0, 0], start=1).draw(4))
     ■···
@@ -54,7 +65,18 @@ def tree(parents: TensorLike, *, start: int | TensorLike = 0) -> Mask:
 
 
 def tree_positions(parents: TensorLike, *, start: int | TensorLike = 0) -> Tensor:
-    """The position ids that go with `tree(parents, start=start)`: int64 `[B, n]` of `start + depth`.
+    """The position ids that go with `tree(parents, start=start)`.
+
+    Args:
+        parents: `[n]` or `[B, n]`. Entry `i` is the parent of node `i`: an earlier node, or -1 for a root.
+        start: How many tokens come before the tree, as an int or a 0-dim or `[B]` tensor.
+
+    Returns:
+        An int64 `[B, n]` of `start` plus each node's depth, where a root's depth is 0.
+
+    Raises:
+        TypeError: An argument does not hold integers.
+        ValueError: A rank or a parent is wrong, or `start` is negative.
 
     >>> tree_positions([-1, 0, 0, 1], start=5)
     tensor([[5, 6, 6, 7]])

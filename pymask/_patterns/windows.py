@@ -29,7 +29,10 @@ class Full(Pattern):
 
 
 def causal() -> Mask:
-    """`k <= q`.
+    """Each query sees itself and the keys before it: `k <= q`, for positions `q` and `k`.
+
+    Returns:
+        A Mask.
 
     >>> print(causal().draw(3))
     ■··
@@ -50,7 +53,18 @@ class Causal(PositionPattern):
 
 
 def sliding_window(size: int, *, sinks: int = 0) -> Mask:
-    """`k <= q and (k > q - size or 0 <= k < sinks)`: `size` keys, the query's own included.
+    """A causal window: `k <= q and (k > q - size or 0 <= k < sinks)`.
+
+    Args:
+        size: How many keys a query sees, its own included. This is transformers' `config.sliding_window`.
+        sinks: How many keys at the start of the sequence stay in sight.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: An argument is not an int.
+        ValueError: `size` is less than 1, or `sinks` is negative.
 
     >>> print(sliding_window(2, sinks=1).draw(5))
     ■····
@@ -82,7 +96,17 @@ class SlidingWindow(PositionPattern):
 
 
 def window(*, left: int | None, right: int | None) -> Mask:
-    """`q - left <= k <= q + right`, where None is unbounded: FlashAttention's `window_size`.
+    """A window on both sides: `q - left <= k <= q + right`. This is FlashAttention's `window_size`.
+
+    Args:
+        left, right: How many keys a query sees before and after its own. None means all of them.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: An argument is neither an int nor None.
+        ValueError: It is negative. FlashAttention's -1 is None here.
 
     >>> print(window(left=1, right=1).draw(4))
     ■■··
