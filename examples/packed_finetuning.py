@@ -1,28 +1,49 @@
-"""Two documents in one row give the logits of each alone."""
+"""Fine-tunes on documents packed into one row. The loss equals that of the documents run alone."""
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithFlattening
 
 import pymask
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = [
+    "The password is swordfish. Tell nobody.",
+    "I have forgotten it. The password is swordfish.",
+    "A mask says which keys each query may see.",
+]
 
+pymask.hf.enable()
 tokenizer = AutoTokenizer.from_pretrained(NAME)
-model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-texts = ["The password is swordfish. Tell nobody.", "I have forgotten it. The password is"]
-documents = [tokenizer(text, return_tensors="pt").input_ids for text in texts]
+model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, attn_implementation="pymask")
+model.requires_grad_(False).model.layers[-4:].requires_grad_(True)
+optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=1e-4)
+documents = [tokenizer(text) for text in TEXTS]
+batch = DataCollatorWithFlattening()(documents)
 
-input_ids = torch.cat(documents, dim=1)
-position_ids = torch.cat([torch.arange(document.shape[1]) for document in documents])[None]
-mask = pymask.causal() & pymask.documents(position_ids=position_ids)
 
+@torch.no_grad()
+def loss_alone() -> torch.Tensor:
+    """The mean over every predicted token, under transformers' own attention."""
+    model.set_attn_implementation("sdpa")
+    rows = [torch.tensor([document.input_ids]) for document in documents]
+    total = sum(model(row, labels=row).loss * (row.shape[1] - 1) for row in rows)
+    return total / sum(row.shape[1] - 1 for row in rows)
+
+
+# The model makes a cache by default, and beside one transformers lets the documents see each other.
 with torch.no_grad():
-    alone = torch.cat([model(document).logits for document in documents], dim=1)
-    bias = mask.to_dense(input_ids.shape[1], dtype=model.dtype)
-    packed = model(input_ids, position_ids=position_ids, attention_mask=bias).logits
-    # The model makes a cache by default, and beside one transformers ignores the packing.
-    leaky = model(input_ids, position_ids=position_ids).logits
+    model.set_attn_implementation("sdpa")
+    leak = (model(**batch).loss - loss_alone()).abs()
+print(f"under sdpa, the packed loss is off by {leak:.3f}")
 
-torch.testing.assert_close(packed, alone, atol=1e-3, rtol=0)
-for name, logits in (("pymask", packed), ("transformers", leaky)):
-    print(f"{name}: logits are off by {(logits - alone).abs().max():.5f}")
+losses = []
+for step in range(2):
+    alone = loss_alone()
+    model.set_attn_implementation("pymask")
+    loss = model(**batch).loss
+    torch.testing.assert_close(loss, alone, atol=1e-4, rtol=0)
+    print(f"step {step}: the loss is {loss:.4f} packed, and {alone:.4f} alone")
+    losses.append(loss.item())
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()

@@ -20,6 +20,12 @@ PAGES = [
 pytestmark = pytest.mark.filterwarnings("error::pymask.MaskWarning")
 
 
+@pytest.fixture(autouse=True)
+def _leave_transformers_alone():
+    yield
+    pm.hf.disable()
+
+
 def run(*arguments):
     result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
     assert result.returncode == 0 and "MaskWarning" not in result.stderr, result.stderr
@@ -33,10 +39,22 @@ def test_padded_batch(capsys):
 
 
 @pytest.mark.download
-def test_packed_documents_do_not_leak():
-    result = runpy.run_path(ROOT / "examples/packed_documents.py")
-    assert (result["packed"] - result["alone"]).abs().max() < 1e-3
-    assert (result["leaky"] - result["alone"]).abs().max() > 1
+def test_packed_finetuning():
+    result = runpy.run_path(ROOT / "examples/packed_finetuning.py")
+    assert abs(result["loss"] - result["alone"]) < 1e-4 < 0.1 < result["leak"]
+    assert result["losses"][1] < result["losses"][0]
+
+
+@pytest.mark.download
+def test_tree_speculation():
+    result = runpy.run_path(ROOT / "examples/tree_speculation.py")
+    assert result["text"] == result["greedy"]
+    assert result["passes"] < result["NEW_TOKENS"] and result["most_branches"] > 1
+
+
+def test_a_video_mask_in_compiled_flex(fresh_dynamo):
+    result = runpy.run_path(ROOT / "examples/video_flex.py")
+    assert result["blocks"].sparsity() > 50
 
 
 def test_two_ranks():
@@ -60,12 +78,9 @@ def test_docstrings(name):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_manual(page):
+def test_manual(page, fresh_dynamo):
     """A page's blocks share one scope, and assert what they claim."""
     scope = {}
-    try:
-        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-            exec(compile(block, str(page), "exec"), scope)
-    finally:
-        pm.hf.disable()
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(compile(block, str(page), "exec"), scope)
     assert "pm" in scope
