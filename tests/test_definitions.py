@@ -86,6 +86,22 @@ LITERALS = [
     (pm.dilated(2), (2, 4), {}, "1010 0101"),
     (pm.tree([-1, 0, 0, 1], start=1), (6,), {}, "100000 110000 111000 110100 111010 000000"),
     (pm.tree([-1, -1, 1]), (3,), {}, "100 010 011"),
+    (pm.tree([-1, -1], start=[2, 1]), (2, 4), {"q_offset": [2, 1]}, "1110 1101 1100 1010"),
+    (pm.documents(cu_seqlens=[0, 2, 3, 4, 6], seq_len=3), (3,), {}, "110 110 001 100 011 011"),
+    (pm.documents(lengths=[1, 0, 2]), (4,), {}, "1000 0110 0110 0000"),
+    (pm.documents([0, 0, 1, 1, 1], query_ids=[0, 0, 1]), (3, 5), {}, "11000 11000 00111"),
+    (pm.query_padding([1, 0]), (2, 3), {"q_offset": 7}, "111 000"),
+    (pm.neighborhood((5,), 3), (5,), {}, "11100 11100 01110 00111 00111"),
+    (pm.neighborhood(4, 2), (5,), {}, "11000 11000 01100 00110 00000"),
+    (pm.neighborhood(6, 2, dilation=3), (3, 6), {"q_offset": 0}, "100100 010010 001001"),
+    (pm.neighborhood(6, 3, stride=2), (6,), {}, "111000 111000 001110 001110 000111 000111"),
+    (pm.neighborhood((2, 3), (2, 1), causal=(True, False)), (4, 6), {}, "001000 100100 010010 001001"),
+    (pm.neighborhood(2, 1).at([-1, 0, 0, 1]), (4,), {}, "0000 0110 0110 0001"),
+    (pm.key_ranges([[[5, 8], [6, 9]]], [[[7, 9], [6, 3]]]), (2, 4), {"kv_offset": 5}, "1101 0000"),
+    (pm.selected([[[2, 2], [-1, 1]]], block_size=(1, 2)), (2, 4), {"kv_offset": 1}, "0001 0110"),
+    (pm.from_dense([[True, False]], block_size=2), (2, 3), {"kv_offset": 9}, "110 110"),
+    (pm.from_mask_mod(lambda b, h, q, k: q - k == 1), (2, 4), {"q_offset": 2}, "0100 0010"),
+    (pm.from_mask_mod(lambda b, h, q, k: q * k == h, num_heads=2), (2,), {}, "11 10 00 01"),
 ]
 
 

@@ -30,6 +30,12 @@ class Masks(torch.nn.Module):
         packed = pm.sliding_window(3, sinks=1).at(positions) & pm.documents(position_ids=positions)
         rest = (pm.chunked(4) & ~pm.dilated(3)) | pm.groups(positions - 2) | pm.tree([-1, 0, 0], start=1)
         rest = (rest | pm.prefix(1)) & pm.documents(cu_seqlens=boundaries) & pm.block_causal(2)
+        listed = pm.key_ranges(positions, 2 * positions) | pm.selected(
+            positions[..., None], block_size=(1, 2)
+        )
+        listed |= pm.from_dense(positions[:, None] < positions[..., None]) & pm.neighborhood((3, 4), 2)
+        listed |= pm.documents(positions, query_ids=valid) & pm.documents(lengths=boundaries)
+        listed |= pm.tree([-1, 0, 0], start=offset)
         return (
             (packed & pm.padding(valid)).to_dense(length, dtype=torch.float16, fill=-1e4, **options),
             (rest & pm.padding(lengths=valid.sum(1))).to_dense(length, unmask_empty_rows=True, **options),
@@ -44,6 +50,7 @@ class Masks(torch.nn.Module):
             pm.per_head([pm.causal(), ~packed, pm.causal()]).to_dense(
                 length, q_offset=offset, kv_indices=positions - 1, **options
             ),
+            (listed & pm.query_padding(valid)).to_dense(length, **options),
         )
 
 
