@@ -13,6 +13,13 @@ TENSORS = {
     "pos": torch.cat([torch.arange(size) for size in (7, 11, 6)]),
     "images": torch.tensor([-1] * 4 + [0] * 6 + [-1] * 5 + [1] * 6 + [-1] * 3),
     "parents": torch.tensor([-1, 0, 0, 0, 1, 1, 2, 2, 4, 4, 6, 8]),
+    "sources": torch.tensor([0] * 5 + [1] * 12 + [2] * 7),
+    "targets": torch.tensor([0] * 10 + [1] * 6 + [2] * 8),
+    "top": torch.tensor([[[0, 0], [0, 1], [2, 0], [3, 1], [4, 0], [5, 2]]]),
+    "starts": torch.arange(LENGTH) // 6 * 4,
+    "ends": torch.arange(LENGTH) // 6 * 5 + 9,
+    "table": torch.tensor([[True, False, True], [False, True, False], [True, True, False]]),
+    "real": torch.arange(LENGTH) < 18,
 }
 EXPRESSIONS = [
     "causal() & padding(valid)",
@@ -26,12 +33,20 @@ EXPRESSIONS = [
     "causal() & dilated(3)",
     "tree(parents, start=12)",
     "sliding_window(3, sinks=1).at(pos)\n& documents(position_ids=pos)",
+    "neighborhood((4, 6), 3)",
+    "neighborhood(24, 8, stride=4)",
+    "documents(sources,\nquery_ids=targets)",
+    "selected(top, block_size=4)\n& causal()",
+    "key_ranges(starts, ends)",
+    "from_dense(table, block_size=8)",
+    "causal() & query_padding(real)",
+    "from_mask_mod(lambda b, h, q, k:\n(q // 6 == k // 6) | (k % 6 == 5))",
 ]
 
 
 def main(path: str) -> None:
-    figure = Figure(figsize=(12, 9.2), layout="constrained")
-    *small, large = figure.subplots(3, 4).flat
+    figure = Figure(figsize=(15, 12.2), layout="constrained")
+    *small, large = figure.subplots(4, 5).flat
     for ax, expression in zip(small, EXPRESSIONS, strict=True):
         eval(f"({expression})", vars(pymask) | TENSORS).plot(LENGTH, ax=ax).set_title(
             expression, size=10, family="monospace"
@@ -43,7 +58,7 @@ def main(path: str) -> None:
         ax.set(xlabel="", ylabel="")
     figure.supxlabel("key position")
     figure.supylabel("query position")
-    figure.savefig(path, dpi=90)
+    figure.savefig(path, dpi=80)
 
 
 if __name__ == "__main__":
