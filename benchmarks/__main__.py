@@ -17,7 +17,7 @@ SUITES = {
         *(functions.gym_long, functions.gym_short, functions.unsplit, functions.mask_mods),
         *(shapes.dense_shapes, shapes.growth, shapes.cliffs),
         *(attention.sparse, attention.overhead, attention.scaling, *attention_edges.SUITES),
-        *(models.mistral, models.pretrained),
+        *(models.mistral, models.without_sdpa, models.pretrained),
     )
 }
 

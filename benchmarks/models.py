@@ -3,13 +3,13 @@
 from functools import partial
 
 import torch
-from transformers import AutoModel, MistralConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModel, MistralConfig, PreTrainedModel
 
 import pymask as pm
 
 from .dense import left_padding, theirs
-from .report import Report, duration, percent
-from .timing import seconds
+from .report import Report, duration, percent, size
+from .timing import Work, in_fresh_process, peak_bytes, seconds
 
 
 def _compare(report: Report, name: str, model: PreTrainedModel, length: int, target: float) -> None:
@@ -48,6 +48,59 @@ def mistral(report: Report) -> None:
         8192,
         3,
     )
+
+
+def _windowed_forward(name: str, implementation: str, length: int, device: torch.device) -> Work:
+    """Two padded layers, both with a window of 128."""
+    config = AutoConfig.for_model(
+        name,
+        vocab_size=1000,
+        num_hidden_layers=2,
+        layer_types=["sliding_attention"] * 2,
+        hidden_size=256,
+        intermediate_size=512,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=64,
+        sliding_window=128,
+        num_local_experts=2,
+        num_experts_per_tok=1,
+    )
+    torch.manual_seed(0)
+    with pm.hf.enabled():
+        model = AutoModel.from_config(config, attn_implementation=implementation).to(device).eval()
+    tokens = torch.randint(5, 1000, (1, length), device=device)
+    valid = torch.arange(length, device=device)[None] >= 5
+
+    @torch.no_grad()
+    def forward(length: int = length) -> torch.Tensor:
+        (pm.hf.enable if implementation == "pymask" else pm.hf.disable)()
+        return model(tokens[:, :length], valid[:, :length], use_cache=False).last_hidden_state[:, 5:]
+
+    forward(256)
+    return forward
+
+
+def windowed_peak(name: str, implementation: str, length: int, device_name: str) -> float:
+    device = torch.device(device_name)
+    return peak_bytes(device, _windowed_forward(name, implementation, length, device))
+
+
+def without_sdpa(report: Report) -> None:
+    """Gemma 2 caps its scores and gpt-oss has sink logits, so their exact rival is eager attention."""
+    report.table("4096 tokens, window 128", "pymask", "eager", "Peak", "Peak of eager", "Peak at 16k")
+    for title, name in (("Gemma 2", "gemma2"), ("gpt-oss", "gpt_oss")):
+        work = [_windowed_forward(name, each, 4096, report.device) for each in ("pymask", "eager")]
+        torch.testing.assert_close(work[0](), work[1](), atol=5e-3, rtol=5e-3)
+        own, peer = seconds(report.device, *work, rounds=3)
+        peaks = [
+            in_fresh_process(windowed_peak, name, *case, str(report.device))
+            for case in (("pymask", 4096), ("eager", 4096), ("pymask", 16384))
+        ]
+        report.row(title, duration(own), duration(peer), *map(size, peaks))
+        report.goal(f"{title}, against `eager`", peer / own, least=3)
+        report.goal(f"{title}: peak memory of `eager` over pymask's", peaks[1] / peaks[0], least=10)
+        report.goal(f"{title}, 4k to 16k tokens: growth of peak memory", peaks[2] / peaks[0], most=5)
 
 
 def pretrained(report: Report) -> None:
