@@ -34,19 +34,19 @@ def rank_tree(parents: Tensor) -> Tensor:
 
 def _program(request: Request) -> Program:
     if request.geometry.mode is not PLAIN or request.geometry.columns.placing == LISTED:
-        return encode(request.lowered(), rank_tree)
+        return encode(request.lowered(), request.ranks)
     recipes: tuple[Hashable, ...] = ()
     tensors = []
     for part in factors(request.formula):
         if not isinstance(part, Pattern) or part.recipe is None:
-            return encode(request.lowered(), rank_tree)
+            return encode(request.lowered(), request.ranks)
         recipes += (part.recipe,)
         for held in part.operands:
             tensors.append(held.tensor)
     code = _known_code.get(recipes)
     if code is not None:
         return Program(tensors, code)
-    program = encode(request.lowered(), rank_tree)
+    program = encode(request.lowered(), request.ranks)
     if list(map(id, program.tensors)) == list(map(id, tensors)) and len(_known_code) < _MOST_KNOWN:
         _known_code[recipes] = program.code
     return program

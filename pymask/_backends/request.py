@@ -57,11 +57,20 @@ class Request:
     program: Program | None = None
     rule: Rule | None = None
     enclosure: "tuple[Request, Request] | None" = None
+    _trees: tuple[tuple[Tensor, Tensor], ...] = ()
 
     def lowered(self) -> Lowered:
         if self._lowered is None:
             self._lowered = lower(self.formula, self.geometry)
         return self._lowered
+
+    def ranks(self, parents: Tensor) -> Tensor:
+        for known, ranks in self._trees:
+            if known is parents:
+                return ranks
+        ranks = self.backend.rank_tree(parents)
+        self._trees += ((parents, ranks),)
+        return ranks
 
     def operands(self) -> list[Operand]:
         axes = self.geometry.rows, self.geometry.columns

@@ -53,7 +53,6 @@ def head_choices(code: list[int]) -> list[int]:
 class _Writer:
     def __init__(self, lowered: Lowered, rank_tree: Callable[[Tensor], Tensor]) -> None:
         self._rank_tree = rank_tree
-        self._trees: list[tuple[Tensor, Tensor]] = []
         self.tensors: list[Tensor] = []
         formulas, choices = split_heads(lowered)
         self.code = code = [len(choices), *choices, len(formulas)]
@@ -92,7 +91,7 @@ class _Writer:
         code += (test.relation, join, negate)
         fields = test.fields()
         if isinstance(test, Ancestor):
-            fields = (self._ranks(test.parents), *fields[1:])
+            fields = (self._rank_tree(test.parents), *fields[1:])
         for field in fields:
             if isinstance(field, Source):
                 code.append(field.reads)
@@ -107,10 +106,3 @@ class _Writer:
                 return index
         self.tensors.append(tensor)
         return len(self.tensors) - 1
-
-    def _ranks(self, parents: Tensor) -> Tensor:
-        for known, ranks in self._trees:
-            if known is parents:
-                return ranks
-        self._trees.append((parents, self._rank_tree(parents)))
-        return self._trees[-1][1]

@@ -238,7 +238,7 @@ class _Writer:
         return starts.cumsum(1) if all(len(own.unique()) == len(own) for own in firsts) else None
 
     def ancestor(self, test: p.Ancestor) -> int:
-        ranks = self.request.backend.rank_tree(test.parents)[:, 0]
+        ranks = self.request.ranks(test.parents)[:, 0]
         start = self.full(test.start) if test.shift is None else as_column(test.shift) + test.start
         nodes = ranks.shape[1]
 
