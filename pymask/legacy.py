@@ -29,7 +29,15 @@ _UNMASKING_DEVICES = ("cuda", "xpu")
 
 @_dataclasses.dataclass
 class AttentionMaskConverter:
-    """Builds additive `[B, 1, Q, K]` masks of 0 and `finfo(dtype).min`."""
+    """Builds additive `[B, 1, Q, K]` masks of 0 and `finfo(dtype).min`.
+
+    Args:
+        is_causal: Whether later keys are hidden.
+        sliding_window: How many earlier keys a query sees, beside its own. None means all.
+
+    Raises:
+        ValueError: `sliding_window` is less than 1.
+    """
 
     is_causal: bool
     sliding_window: int | None = None
@@ -46,7 +54,18 @@ class AttentionMaskConverter:
         dtype: torch.dtype,
         device: torch.device | str = "cpu",
     ) -> Tensor | None:
-        """A causal mask, or None for one query without a window."""
+        """A causal mask without padding.
+
+        Args:
+            batch_size, query_length, key_value_length: B, Q and K. The last query is the last key.
+            dtype, device: Those of the result.
+
+        Returns:
+            The mask, or None for one query without a window.
+
+        Raises:
+            ValueError: The converter is not causal.
+        """
         if not self.is_causal:
             raise ValueError("to_causal_4d needs a converter with is_causal=True, got is_causal=False")
         if query_length <= 1 and self.sliding_window is None:
@@ -61,7 +80,21 @@ class AttentionMaskConverter:
         dtype: torch.dtype,
         key_value_length: int | None = None,
     ) -> Tensor:
-        """Padding, and for a causal converter the causal mask too."""
+        """Padding, and for a causal converter the causal mask too.
+
+        Args:
+            attention_mask_2d: `[B, K]`, with 1 for a real token.
+            query_length: Q.
+            dtype: That of the result.
+            key_value_length: K, which a causal converter needs.
+
+        Returns:
+            The mask.
+
+        Raises:
+            ValueError: The padding is not `[B, K]`, or `key_value_length` is missing.
+            NotImplementedError: The converter has a window, and is not causal.
+        """
         if not self.is_causal and self.sliding_window is not None:
             raise NotImplementedError("a sliding_window needs is_causal=True. Use pymask.window for encoders")
         if not self.is_causal or (query_length <= 1 and self.sliding_window is None):
@@ -141,7 +174,21 @@ def _prepare_4d_causal_attention_mask(
     past_key_values_length: int,
     sliding_window: int | None = None,
 ) -> Tensor | None:
-    """A causal mask from 2-D padding or none. A 4-D mask of ones and zeros is made additive."""
+    """An additive causal mask.
+
+    Args:
+        attention_mask: Padding `[B, K]`, None, or a 4-D mask of ones and zeros, which is only made additive.
+        input_shape: `(B, Q)`.
+        inputs_embeds: Gives the dtype and the device.
+        past_key_values_length: The number of cached keys, `K - Q`.
+        sliding_window: How many earlier keys a query sees, beside its own. None means all.
+
+    Returns:
+        `[B, 1, Q, K]`, or None for one query without padding or a window.
+
+    Raises:
+        ValueError: `attention_mask` has another shape, or `sliding_window` is less than 1.
+    """
     converter = AttentionMaskConverter(True, sliding_window)
     queries, dtype = input_shape[-1], inputs_embeds.dtype
     keys = past_key_values_length + queries
@@ -165,7 +212,21 @@ def _prepare_4d_causal_attention_mask_for_sdpa(
     past_key_values_length: int,
     sliding_window: int | None = None,
 ) -> Tensor | None:
-    """The same, but None where `is_causal` will do. A 4-D mask is taken to be additive already."""
+    """An additive causal mask for SDPA, whose empty rows are opened on CUDA and XPU.
+
+    Args:
+        attention_mask: Padding `[B, K]`, None, or a 4-D mask that is additive already.
+        input_shape: `(B, Q)`.
+        inputs_embeds: Gives the dtype and the device.
+        past_key_values_length: The number of cached keys, `K - Q`.
+        sliding_window: How many earlier keys a query sees, beside its own. None means all.
+
+    Returns:
+        `[B, 1, Q, K]`, or None where SDPA's `is_causal` will do.
+
+    Raises:
+        ValueError: `attention_mask` has another shape, or `sliding_window` is less than 1.
+    """
     converter = AttentionMaskConverter(True, sliding_window)
     if converter._ignore_causal_mask_sdpa(
         attention_mask, inputs_embeds, past_key_values_length, sliding_window
@@ -184,14 +245,38 @@ def _prepare_4d_causal_attention_mask_for_sdpa(
 
 
 def _prepare_4d_attention_mask(mask: Tensor, dtype: torch.dtype, tgt_len: int | None = None) -> Tensor:
-    """An additive `[B, 1, tgt_len, K]` padding mask."""
+    """An additive padding mask.
+
+    Args:
+        mask: `[B, K]`, with 1 for a real token.
+        dtype: That of the result.
+        tgt_len: The number of rows. It defaults to K.
+
+    Returns:
+        `[B, 1, tgt_len, K]`.
+
+    Raises:
+        ValueError: `mask` is not 2-D.
+    """
     return AttentionMaskConverter._expand_mask(mask, dtype, tgt_len)
 
 
 def _prepare_4d_attention_mask_for_sdpa(
     mask: Tensor, dtype: torch.dtype, tgt_len: int | None = None
 ) -> Tensor | None:
-    """The same, but None where nothing is padded."""
+    """An additive padding mask for SDPA.
+
+    Args:
+        mask: `[B, K]`, with 1 for a real token.
+        dtype: That of the result.
+        tgt_len: The number of rows. It defaults to K.
+
+    Returns:
+        `[B, 1, tgt_len, K]`, or None if nothing is padded and the call is not traced.
+
+    Raises:
+        ValueError: `mask` is not 2-D.
+    """
     if not _is_traced(mask) and mask.dim() == 2 and (mask == 1).all():
         return None
     return _prepare_4d_attention_mask(mask, dtype, tgt_len)
@@ -204,7 +289,20 @@ def _create_4d_causal_attention_mask(
     past_key_values_length: int = 0,
     sliding_window: int | None = None,
 ) -> Tensor | None:
-    """A causal mask without padding."""
+    """An additive causal mask without padding.
+
+    Args:
+        input_shape: `(B, Q)`.
+        dtype, device: Those of the result.
+        past_key_values_length: The number of cached keys, `K - Q`.
+        sliding_window: How many earlier keys a query sees, beside its own. None means all.
+
+    Returns:
+        `[B, 1, Q, K]`, or None for one query without a window.
+
+    Raises:
+        ValueError: `sliding_window` is less than 1.
+    """
     keys = past_key_values_length + input_shape[-1]
     return AttentionMaskConverter(True, sliding_window).to_causal_4d(
         input_shape[0], input_shape[-1], keys, dtype, device
@@ -221,7 +319,22 @@ def _prepare_4d_causal_attention_mask_with_cache_position(
     cache_position: Tensor,
     batch_size: int,
 ) -> Tensor:
-    """The helper of transformers 4.44's models. Only 0 hides a key, and a 4-D mask is returned as it is."""
+    """The additive causal mask of transformers 4.44's models.
+
+    Args:
+        attention_mask: Padding of up to K columns, in which only 0 hides a key, or None. A 4-D mask is
+            returned as it is.
+        batch_size, sequence_length, target_length: B, Q and K.
+        dtype, device: Those of the result.
+        min_dtype: What a hidden cell holds.
+        cache_position: Each query's position, `[Q]`.
+
+    Returns:
+        `[B, 1, Q, K]`.
+
+    Raises:
+        ValueError: `attention_mask` is longer than `target_length`.
+    """
     if attention_mask is not None and attention_mask.dim() == 4:
         return attention_mask
     places = cache_position.reshape(-1).to(device).expand(sequence_length)

@@ -106,9 +106,9 @@ def test_repr_reads_like_the_expression():
 
 
 def test_help_explains_every_argument():
-    for line in interface(pm, "pymask", sorted(set(pm.__all__) - {"legacy"})):
+    for line in interface(pm, "pymask", pm.__all__):
         call = eval(line.partition("(")[0], {"pymask": pm})
-        if inspect.isfunction(call):
+        if inspect.isfunction(call) and not call.__qualname__.startswith("AttentionMaskConverter._"):
             explained = " ".join(re.findall(r"^ +([\w*, ]+):", call.__doc__, re.MULTILINE))
             assert set(inspect.signature(call).parameters) - {"self"} <= set(re.findall(r"\w+", explained)), (
                 line
