@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
-from cases import random_case
+from cases import KINDS, random_case
 
 import pymask as pm
 from pymask._attention import dense, kernels, plan, survey
@@ -78,8 +78,10 @@ class Problem:
         assert_same_with_gradients(actual, expected, self.inputs(), tolerance)
 
 
-def random_problem(rng, device="cpu", dtype=torch.float64, size=8, grad=0.7, extras=0.25, shortest=0):
-    case = random_case(rng, device, longest=60, shortest=shortest)
+def random_problem(
+    rng, device="cpu", dtype=torch.float64, size=8, grad=0.7, extras=0.25, shortest=0, kinds=KINDS
+):
+    case = random_case(rng, device, longest=60, shortest=shortest, kinds=kinds)
     geometry = dict(case.geometry)
     q_len, kv_len, _ = (geometry.pop(name) for name in ("q_len", "kv_len", "device"))
     groups, key_batch = rng.choice([1, 2]), rng.choice([case.batch] * 5 + [1])

@@ -13,7 +13,7 @@ from attention_cases import (
     scores_in,
     tiny_tiles,
 )
-from cases import seeds
+from cases import NATIVE_KINDS, seeds
 from hypothesis import given, settings
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -62,7 +62,7 @@ def test_the_op_on_any_formula(device, monkeypatch, rng):
     monkeypatch.setattr(
         "pymask._attention.attender.Attender._setting", lambda *_: pm._attention.choice.Setting.TRACED
     )
-    problem = random_problem(rng, device)
+    problem = random_problem(rng, device, kinds=NATIVE_KINDS)  # an opaque function never reaches the op
     with tiny_tiles(rng):
         problem.check(problem.run(method="tiles"))
 

@@ -104,6 +104,7 @@ def test_another_thread_is_not_traced(fresh_dynamo, tracer):
 
 INTERRUPTED = """
 import os, signal, threading, pymask as pm
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
 try:
     (pm.dilated(3) | pm.dilated(5)).count(2**24)

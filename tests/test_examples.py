@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import pymask as pm
 
@@ -26,6 +27,10 @@ def _leave_transformers_alone():
     pm.hf.disable()
 
 
+def example(name):
+    return runpy.run_path(str(ROOT / f"examples/{name}.py"))
+
+
 def run(*arguments):
     result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
     assert result.returncode == 0 and "MaskWarning" not in result.stderr, result.stderr
@@ -34,26 +39,26 @@ def run(*arguments):
 
 @pytest.mark.download
 def test_padded_batch(capsys):
-    runpy.run_path(ROOT / "examples/padded_batch.py")
+    example("padded_batch")
     assert "real tokens are identical" in capsys.readouterr().out
 
 
 @pytest.mark.download
 def test_packed_finetuning():
-    result = runpy.run_path(ROOT / "examples/packed_finetuning.py")
+    result = example("packed_finetuning")
     assert abs(result["loss"] - result["alone"]) < 1e-4 < 0.1 < result["leak"]
     assert result["losses"][1] < result["losses"][0]
 
 
 @pytest.mark.download
 def test_tree_speculation():
-    result = runpy.run_path(ROOT / "examples/tree_speculation.py")
+    result = example("tree_speculation")
     assert result["text"] == result["greedy"]
     assert result["passes"] < result["NEW_TOKENS"] and result["most_branches"] > 1
 
 
 def test_a_video_mask_in_compiled_flex(fresh_dynamo):
-    result = runpy.run_path(ROOT / "examples/video_flex.py")
+    result = example("video_flex")
     assert result["blocks"].sparsity() > 50
 
 
@@ -70,7 +75,7 @@ def test_demo():
 @pytest.mark.parametrize("name", [name for name in pm.__all__ if ">>>" in (getattr(pm, name).__doc__ or "")])
 def test_docstrings(name):
     function = getattr(pm, name)
-    scope = {**vars(pm), **function.__globals__}
+    scope = {**vars(pm), "torch": torch}
     result = doctest.DocTestRunner().run(
         doctest.DocTestParser().get_doctest(function.__doc__, scope, name, None, 0)
     )

@@ -19,9 +19,10 @@ BATCH, HEADS, LENGTH = 2, 2, 300
 def example_of(kind, device):
     """The first random one that both shows and hides cells, and its dense mask."""
     for seed in itertools.count():
-        generator = _Generator(random.Random(seed), device, LENGTH, LENGTH)
+        generator = _Generator(random.Random(seed), device, LENGTH, LENGTH, KINDS)
         generator.batch, generator.heads, generator.kv_offset = BATCH, HEADS, 0
         generator.q_len = generator.kv_len = generator.tokens = LENGTH
+        generator.is_aligned = True
         mask = generator.leaf(kind, None)[0]
         dense = mask.to_dense(LENGTH, **where(device), backend="python")
         if kind == "full" or 0 < dense.sum() < dense.numel():
