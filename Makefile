@@ -15,6 +15,8 @@ SANITIZED_TESTS := tests/test_kernels.py tests/test_kernel_edges.py tests/test_s
 demo: $(VENV)/.built
 	$(BIN)/python -m pymask
 
+# The workers share their cores, which threads that spin while they wait would waste.
+test sanitize: export OMP_WAIT_POLICY ?= passive
 test: $(READY)
 	$(RUN) python -m pytest -q -n 2 $(ARGS)
 	$(MAKE) --no-print-directory sanitize

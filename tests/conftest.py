@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -34,6 +35,10 @@ def pytest_configure(config):
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if simulator_package.SANITIZED:
         extension.kernels = simulator_package.load().extension
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch and transformers
 
 
 def pytest_runtest_setup(item):
