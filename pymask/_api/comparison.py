@@ -13,6 +13,7 @@ from .._core.geometry import Origin
 from .._mask import Mask
 from .._outputs.differences import Difference, cells_of, difference
 from .._outputs.scripts import SAMPLE, ignores_sample
+from .._patterns.block_masks import read_block_mask
 from .._patterns.functions.pattern import from_mask_mod
 from .._patterns.tables import from_dense
 
@@ -126,24 +127,11 @@ def _tensor(name: str, tensor: Tensor, lengths: tuple[int, int]) -> Mask:
 
 
 def _block_mask(name: str, blocks: Any, lengths: tuple[int, int], sizes: list[int | None]) -> Mask:
-    """What FlexAttention attends to: the full blocks, and `mask_mod` within the partial ones."""
     if tuple(blocks.seq_lengths) != lengths:
         raise AssertionError(f"{name} was built for the lengths {tuple(blocks.seq_lengths)}, not {lengths}")
-    lines, tiles = map(checks.ceil_div, lengths, blocks.BLOCK_SIZE)
-
-    def listed(counts: Tensor, indices: Tensor) -> Mask:
-        used = indices[..., : int(counts.max()) if counts.numel() else 0].long()
-        is_listed = torch.arange(used.shape[-1], device=used.device) < counts[..., None]
-        table = counts.new_zeros(*counts.shape, tiles + 1, dtype=torch.bool)
-        table.scatter_(-1, torch.where(is_listed, used, tiles).clamp(max=tiles), True)
-        return from_dense(table[..., :lines, :tiles], block_size=tuple(blocks.BLOCK_SIZE))
-
     own_sizes = (1, 1, *blocks.kv_num_blocks.shape[:-1])[-2:]
     sizes = [given or 1 if own == 1 else own for given, own in zip(sizes, own_sizes, strict=True)]
-    mask = listed(blocks.kv_num_blocks, blocks.kv_indices) & _function(blocks.mask_mod, sizes)
-    if blocks.full_kv_num_blocks is None:
-        return mask
-    return mask | listed(blocks.full_kv_num_blocks, blocks.full_kv_indices)
+    return Mask(read_block_mask(blocks, _function(blocks.mask_mod, sizes)._formula))
 
 
 def _message(a: Request, b: Request, found: Difference) -> str:

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.flex_attention import BlockMask
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from .._internal import Causal, Formula, Full, Scoring, bind, write
+from .._internal import Causal, Formula, Full, MaskMod, Scoring, bind, read_block_mask, write
 from . import _ready
 from ._deferred import DeferredMask, Source
 from ._layers import Route, route
@@ -96,7 +96,8 @@ def _resolve(
         return source if found is None else source.within(found)
 
     if isinstance(given, BlockMask):
-        return source_of(_ready.formula_of(given, batch, heads), documents(None)), None, ""
+        function = MaskMod(given.mask_mod, batch_size=batch, num_heads=heads)
+        return source_of(read_block_mask(given, function), documents(None)), None, ""
     if given is None:
         found = documents(None)
         if found is None and (not needs_eager or not ({"softcap", "s_aux"} & _given(kwargs))):
@@ -108,6 +109,11 @@ def _resolve(
     if isinstance(given, DeferredMask):
         source, asked = given.source, given.source.asked
         own_batch, own_heads, rows, columns = source.shape
+        if asked is None and columns < kv_len:  # a single column would broadcast, and hide nothing
+            raise ValueError(
+                f"attention_mask has {columns} columns, and {type(module).__name__} has {kv_len} keys. "
+                "Give pymask.hf.mask_for the past_key_values of this call"
+            )
         fits = own_batch in (1, batch) and own_heads in (1, heads) and (rows, columns) == (q_len, kv_len)
         if fits and not source.is_exposed and not given.requires_grad:
             if asked is None or is_dynamo_compiling():

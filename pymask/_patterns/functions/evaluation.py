@@ -52,7 +52,7 @@ class _Unsized(TorchFunctionMode):
         for item in flattened((args[1:] if name_of(func) in READS_NO_VALUE else args, kwargs or {})):
             for index, name, size in self.indices:
                 if item is index:
-                    raise ValueError(f"the function uses {name}, so from_mask_mod needs {size}, got None")
+                    raise ValueError(f"the function uses {name}, so the call needs {size}, got None")
         return func(*args, **(kwargs or {}))
 
 
