@@ -18,7 +18,8 @@ model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, attn_imp
 model.requires_grad_(False).model.layers[-4:].requires_grad_(True)
 optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=1e-4)
 documents = [tokenizer(text) for text in TEXTS]
-batch = DataCollatorWithFlattening()(documents)
+# Some models pass only the boundaries to their attention, and not the position ids.
+batch = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
 
 
 @torch.no_grad()

@@ -32,8 +32,10 @@ def draft(text: list[int]) -> tuple[list[int], list[int]]:
 def verify(tokens: list[int], parents: list[int], cache: DynamicCache) -> list[int]:
     """The tokens that the model agrees with, and one more. The cache keeps only their branch."""
     start, inputs = cache.get_seq_length(), torch.tensor([tokens])
-    mask = pymask.hf.mask_for(model, pymask.tree(parents, start=start), inputs, past_key_values=cache)
-    positions = pymask.tree_positions(parents, start=start)
+    tree, positions = pymask.tree(parents, start=start), pymask.tree_positions(parents, start=start)
+    # A model with a sliding window measures it on the positions of all tokens, cached ones too.
+    all_positions = torch.cat([torch.arange(start), positions[0]])
+    mask = pymask.hf.mask_for(model, tree, inputs, past_key_values=cache, position_ids=all_positions)
     logits = model(inputs, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
     choices = logits[0].argmax(-1).tolist()
 

@@ -139,13 +139,14 @@ def if_it_runs(compute: Callable[[], list[Tensor]]) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def attention_calls() -> Iterator[list[dict[str, Any]]]:
-    """Records the mask and the keywords of each call of pymask's attention function."""
+def attention_calls(additive: bool = False) -> Iterator[list[dict[str, Any]]]:
+    """Records the keywords of each call of pymask's attention function. It can make bool masks additive."""
     calls = []
 
     def record(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **given: Any) -> Any:
         calls.append({name: value for name, value in given.items() if value is not None})
-        calls[-1]["attention_mask"] = attention_mask
+        if additive and isinstance(attention_mask, Tensor) and attention_mask.dtype is torch.bool:
+            attention_mask = torch.where(attention_mask, 0.0, -torch.inf)
         return attention_forward(module, query, key, value, attention_mask, **given)
 
     with mock.patch.dict(transformers.AttentionInterface._global_mapping, pymask=record):
@@ -205,7 +206,7 @@ class Checks:
         with attention_calls() as calls, mock.patch.object(attender, "plan", plan):
             outputs = self.at_real_tokens(run(model, **self.inputs, **extra))
         self.ours = model
-        unknown = {name for call in calls for name in call} - KNOWN - {"attention_mask", "dropout", "scaling"}
+        unknown = {name for call in calls for name in call} - KNOWN - {"dropout", "scaling"}
         if not any(agree(outputs, self.at_real_tokens(known)) for known in self.expected.values()):
             return "DIFFERENT"
         if unknown:
@@ -253,11 +254,14 @@ class Checks:
         for options in ({}, {"output_attentions": True}):
             if options and not if_it_runs(lambda: run(self.eager, **inputs, **options)):  # noqa: B023
                 continue
-            with attention_calls() as calls:
-                outputs = run(self.ours, **inputs, **options)[:1]
+            outputs = run(self.ours, **inputs, **options)[:1]
             if not agree(outputs, expected):
-                arrives = any(call["attention_mask"] is seen for call in calls)
-                return "DIFFERENT" if arrives else "the model reads it first"
+                with attention_calls(additive=True):
+                    is_outside = agree(outputs, run(self.ours, **inputs, **options)[:1])
+                default = list(self.expected)[-1]
+                works_without_us = agree(if_it_runs(lambda: run(default, **inputs)[:1]), expected)  # noqa: B023
+                is_excused = is_outside and (bool(options) or not works_without_us)
+                return "the model reads it first" if is_excused else "DIFFERENT"
         return "close"
 
     def flattened(self) -> str:
@@ -288,7 +292,7 @@ class Checks:
                 outputs = run(self.ours, **inputs)[:1]
             if agree(outputs, alone):
                 verdict = f"apart, by {name}"
-            elif calls and all(keyword in call for call in calls):
+            elif calls and all(keyword in call for call in calls) and self.eager._supports_flash_attn:
                 return "DIFFERENT" if self.a_mask_suffices(batch, alone) else "mixed outside attention"
         return verdict
 

@@ -9,7 +9,11 @@ from transformers import PreTrainedModel
 FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 
 # What no class or config shows. `make sweep` finds these.
-_REFUSED: dict[str, str] = {}
+_REFUSED = {
+    "esm": "its embeddings read attention_mask as padding",
+    "tipsv2_text_model": "its pooling reads attention_mask as padding",
+}
+_COUNT_PADDING = {"opt"}  # to find their positions, unless they are given some
 
 
 class Architecture(NamedTuple):
@@ -19,7 +23,7 @@ class Architecture(NamedTuple):
     is_causal: bool
 
 
-def describe(model: torch.nn.Module) -> Architecture:
+def describe(model: torch.nn.Module, has_positions: bool) -> Architecture:
     """Looks through wrappers, and at the text stack of a multimodal model."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
@@ -42,6 +46,8 @@ def describe(model: torch.nn.Module) -> Architecture:
     kinds = getattr(config, "layer_types", None) or [_only_kind(config, imported)]
     is_causal = _is_causal(config, imported)
     reason = _refusal(whole, stack, imported, kinds, is_causal)
+    if not has_positions and config.model_type in _COUNT_PADDING:
+        reason = "it counts positions in attention_mask. Pass position_ids to mask_for and to the model"
     if reason:
         raise ValueError(f"mask_for cannot serve {type(whole).__name__}: {reason}")
     return Architecture(config, stack.dtype, {kind: kinds.index(kind) for kind in kinds}, is_causal)
@@ -77,6 +83,10 @@ def _refusal(whole: Any, stack: Any, imported: set[str], kinds: list[str], is_ca
     others = sorted(set(kinds) - {FULL, SLIDING, CHUNKED})
     if others:
         return f"its layers of the type {others[0]!r} do not follow a mask"
+    if {"sliding_window", "attention_chunk_size"} & set(getattr(config, "per_layer_attributes", None) or ()):
+        return "each of its layers has a window of its own"
+    if getattr(config, "trigram_input", False):
+        return "its embeddings mix tokens with their neighbours, whatever the mask says"
     if getattr(stack, "_is_stateful", False) or any(map(_mixes_tokens, stack.modules())):
         return "its recurrent or convolutional layers mix tokens whatever the mask says"
     builders = {"create_causal_mask", "create_bidirectional_mask", "create_masks_for_generate"}

@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate
 from .._compat import new_wrapper_tensor, no_torch_function
 from .._internal import TRACED, Attender, Operand, Request, all_of, opaque, reference, write
 from ._packing import Asked, Documents
+from ._ready import additive
 from ._stats import note_dense
 
 aten = torch.ops.aten
@@ -126,6 +127,12 @@ class DeferredMask(Tensor):
             sources.append(argument.source)
             return argument.source.dense()
 
+        if func is aten.cat.default:  # joined to the caller's bool mask, it would make that 0 and 1
+            dtype = next((part.dtype for part in args[0] if isinstance(part, DeferredMask)), None)
+            args = (
+                [additive(part, dtype) if dtype and part.dtype is torch.bool else part for part in args[0]],
+                *args[1:],
+            )
         result = func(*map_aggregate(args, built), **map_aggregate(kwargs, built))
         for source in sources:
             source.is_exposed |= _may_write(result, source.dense())

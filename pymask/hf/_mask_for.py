@@ -1,6 +1,7 @@
 """Any Mask, in the form that a model's attention wants."""
 
 import inspect
+import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +23,15 @@ from .._internal import (
     Prefix,
     Request,
     TensorLike,
+    Tree,
     Window,
     all_of,
     bind,
     count,
+    has_values,
+    leaves,
     map_leaves,
+    mode_for,
     operand,
     to_block_mask,
     write,
@@ -72,6 +77,10 @@ def mask_for(
         ValueError: The sizes do not fit, or the result would not be exact. That is so for FlashAttention,
             encoder-decoder models, models that mix tokens outside attention or build their own masks,
             and a sliding cache that has dropped a key which the mask needs.
+
+    Warns:
+        UserWarning: The mask has a `tree`, the row is longer than a layer's window or chunk, and there
+            are no `position_ids` to measure that on.
     """
     from ._architecture import describe  # it imports transformers
 
@@ -86,7 +95,7 @@ def mask_for(
         )
     if past_key_values is not None and not hasattr(past_key_values, "get_mask_sizes"):
         raise TypeError(f"past_key_values must be a transformers Cache, got {type(past_key_values).__name__}")
-    architecture = describe(model)
+    architecture = describe(model, position_ids is not None)
     implementation = architecture.config._attn_implementation
     if implementation not in _IMPLEMENTATIONS:
         raise ValueError(
@@ -139,9 +148,10 @@ def _request(
         return request
 
     request = on_keys(kv_offset, kv_len)
-    heads = getattr(architecture.config, "num_attention_heads", None)
-    if request.geometry.heads != 1 and request.geometry.heads != heads:
-        raise ValueError(f"mask must have 1 head, or the model's {heads}, got {request.geometry.heads}")
+    if request.geometry.heads != 1:
+        heads = getattr(architecture.config, "num_attention_heads", None)
+        if request.geometry.heads != heads:
+            raise ValueError(f"mask must have 1 head, or the model's {heads}, got {request.geometry.heads}")
     # The cache drops its oldest slots, which by position may still be inside the window.
     if kv_offset > 0 and positions is not None and count(on_keys(0, kv_offset)).any():
         raise ValueError(
@@ -169,14 +179,24 @@ def _own_rule(
     """The layer's window or chunks, without its causality."""
     config = architecture.config
     own: Pattern
+    is_by_place = positions is None
     if kind == "sliding_attention":
         size = config.sliding_window
         own = Window(left=size - 1, right=None) if architecture.is_causal else Window(left=size, right=size)
     elif kind == "chunked_attention":
-        own = Chunked(config.attention_chunk_size)
+        size = config.attention_chunk_size
+        own = Chunked(size)
         positions = positions or _after_left_padding(rule, tokens)
     else:
         return []
+    has_tree = any(isinstance(pattern, Tree) for pattern in leaves(rule))
+    if is_by_place and has_tree and has_values(mode_for()) and tokens > size:
+        warnings.warn(
+            f"the {kind} layers see up to {size} tokens, counted by their places in the row, so a tree's "
+            "branches will differ from the same text run alone. Pass position_ids to mask_for, for the "
+            "cached tokens and the new ones. To count by place, pass torch.arange there",
+            stacklevel=2,
+        )
     return [own if positions is None else own.at(positions)]
 
 

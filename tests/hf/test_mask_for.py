@@ -1,5 +1,7 @@
 """pymask.hf.mask_for."""
 
+import warnings
+
 import pytest
 import torch
 import transformers
@@ -144,12 +146,34 @@ def test_a_compiled_model_keeps_its_skipping(fresh_dynamo):
         ("t5", {"d_model": 8, "d_kv": 2, "d_ff": 8}, "cross-attention"),
         ("mamba", {"hidden_size": 8}, "mix tokens|do not follow"),
         ("bloom", {"hidden_size": 8}, "by itself"),
+        ("esm", {"hidden_size": 12, "intermediate_size": 8, "pad_token_id": 0}, "as padding"),
+        ("mobilebert", {"hidden_size": 8}, "neighbours"),
+        ("opt", {"hidden_size": 12, "ffn_dim": 8}, "Pass position_ids"),
     ],
 )
 def test_models_that_no_mask_controls(name, options, reason):
     config = transformers.AutoConfig.for_model(name, vocab_size=9, num_hidden_layers=1, **options)
     with pytest.raises(ValueError, match=reason):
         pm.hf.mask_for(transformers.AutoModel.from_config(config), pm.causal(), torch.tensor([PROMPT]))
+
+
+def test_a_tree_under_a_window_asks_for_its_positions():
+    model, (tree, tokens, _) = tiny("mistral", "sdpa"), tree_inputs()
+    with pytest.warns(UserWarning, match="Pass position_ids"):
+        by_place = pm.hf.mask_for(model, tree, tokens)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        meant = pm.hf.mask_for(model, tree, tokens, position_ids=torch.arange(tokens.shape[1]))
+        pm.hf.mask_for(tiny("llama", "sdpa"), tree, tokens)
+    assert torch.equal(by_place, meant)
+
+
+def test_a_mask_that_forgot_the_cache_is_an_error():
+    model, tokens = tiny("llama", "pymask"), torch.tensor([PROMPT])
+    cache = model(tokens[:, :5], use_cache=True).past_key_values
+    mask = pm.hf.mask_for(model, pm.sliding_window(2), tokens[:, 5:])
+    with pytest.raises(ValueError, match="past_key_values of this call"):
+        model(tokens[:, 5:], mask, past_key_values=cache)
 
 
 def test_wrong_arguments():

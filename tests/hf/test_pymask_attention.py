@@ -214,6 +214,13 @@ def test_hooks_can_read_a_deferred_mask():
     assert seen == [[[[[0, low], [0, 0]]]]] * 4
 
 
+def test_a_bool_mask_keeps_its_meaning_when_joined_to_ours():
+    """T5Gemma 2 joins its own causal mask to the caller's mask of the encoder."""
+    ours = pm.hf.mask_for(tiny("llama", "pymask"), pm.causal(), torch.tensor([[1, 2]]))
+    joined = torch.cat([ours, torch.tensor([True, False]).expand(1, 1, 2, 2)], dim=-1)
+    assert (joined == 0)[0, 0].tolist() == [[1, 0, 1, 0], [1, 1, 1, 0]] and joined.max() == 0
+
+
 def test_a_ready_4d_mask_is_obeyed():
     bias = pm.dilated(2).to_dense(11, dtype=torch.float32, batch_size=3)
     assert_like_eager("llama", lambda model: model(left_padded()["input_ids"], attention_mask=bias).logits)
