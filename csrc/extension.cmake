@@ -9,6 +9,10 @@ file(GLOB PYMASK_CUDA_SOURCES CONFIGURE_DEPENDS ${PYMASK_CSRC}/cuda/*.cu)
 
 function(pymask_add_extension target cuda_archs)
   pybind11_add_module(${target} NO_EXTRAS ${PYMASK_HOST_SOURCES})
+  # pybind11 takes most of these files' time, so they compile as one.
+  file(GLOB bindings ${PYMASK_CSRC}/python/*.cpp)
+  set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   list(JOIN cuda_archs " " arch_names)
   target_include_directories(${target} PRIVATE ${PYMASK_CSRC})
   target_compile_features(${target} PRIVATE cxx_std_17)

@@ -14,11 +14,6 @@ auditwheel show "$wheel"
 
 python -m venv env
 env/bin/pip install -q --no-compile "$torch" "$wheel"
-env/bin/python - <<'END'
-import pymask
-
-archs = pymask.build_info()["cuda_archs"]
-assert archs == ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "compute_120"], archs
-END
 PYMASK_BACKEND=native env/bin/python -m pymask | tee demo.txt
 grep -q '^native: .* equal to the fallback' demo.txt
+grep -qF "['sm_75', 'sm_80', 'sm_90', 'sm_100', 'sm_120', 'compute_120']" demo.txt
