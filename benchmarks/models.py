@@ -18,16 +18,16 @@ def _compare(report: Report, name: str, model: PreTrainedModel, length: int, tar
 
     @torch.no_grad()
     def forward(implementation: str) -> torch.Tensor:
-        # The peer is transformers as it comes, with its own masks.
+        # The rival is transformers as it comes, with its own masks.
         (pm.hf.enable if implementation == "pymask" else pm.hf.disable)()
         model.set_attn_implementation(implementation)
         return model(tokens).last_hidden_state
 
     torch.testing.assert_close(forward("pymask"), forward("sdpa"), atol=5e-3, rtol=5e-3)
-    own, peer = seconds(report.device, partial(forward, "pymask"), partial(forward, "sdpa"), rounds=3)
+    own, rival = seconds(report.device, partial(forward, "pymask"), partial(forward, "sdpa"), rounds=3)
     report.table(name, "pymask", "sdpa")
-    report.row("Forward pass", duration(own), duration(peer))
-    report.goal(f"{name}, against `sdpa`", peer / own, least=target)
+    report.row("Forward pass", duration(own), duration(rival))
+    report.goal(f"{name}, against `sdpa`", rival / own, least=target)
 
 
 def mistral(report: Report) -> None:
@@ -92,13 +92,13 @@ def without_sdpa(report: Report) -> None:
     for title, name in (("Gemma 2", "gemma2"), ("gpt-oss", "gpt_oss")):
         work = [_windowed_forward(name, each, 4096, report.device) for each in ("pymask", "eager")]
         torch.testing.assert_close(work[0](), work[1](), atol=5e-3, rtol=5e-3)
-        own, peer = seconds(report.device, *work, rounds=3)
+        own, rival = seconds(report.device, *work, rounds=3)
         peaks = [
             in_fresh_process(windowed_peak, name, *case, str(report.device))
             for case in (("pymask", 4096), ("eager", 4096), ("pymask", 16384))
         ]
-        report.row(title, duration(own), duration(peer), *map(size, peaks))
-        report.goal(f"{title}, against `eager`", peer / own, least=3)
+        report.row(title, duration(own), duration(rival), *map(size, peaks))
+        report.goal(f"{title}, against `eager`", rival / own, least=3)
         report.goal(f"{title}: peak memory of `eager` over pymask's", peaks[1] / peaks[0], least=10)
         report.goal(f"{title}, 4k to 16k tokens: growth of peak memory", peaks[2] / peaks[0], most=5)
 
