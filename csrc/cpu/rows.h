@@ -5,14 +5,21 @@
 // 0.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/scanner.h"
 
 namespace pymask::cpu {
 
 // The keys of one plane that pass every test that ignores the query.
 struct OpenKeys {
-  OpenKeys(const Plane& plane, const Axis& columns)
-      : words(ceil_div(columns.length, kWordKeys), UINT64_MAX) {
+  OpenKeys(const Plane& plane, const Axis& columns) {
+    const auto narrows = [](const Step& step) { return step.ignores_query; };
+    if (std::none_of(plane.steps, plane.steps + plane.step_count(), narrows)) {
+      extent = {0, columns.length};  // so a decode step costs the same in any cache
+      return;
+    }
+    words.assign(ceil_div(columns.length, kWordKeys), UINT64_MAX);
     words.back() = bits_below<uint64_t>((columns.length - 1) % kWordKeys + 1);
     for (int i = 0; i < plane.step_count(); ++i) {
       if (plane.steps[i].ignores_query) narrow(plane, plane.steps[i], columns);
@@ -55,7 +62,7 @@ struct OpenKeys {
 
   std::vector<uint64_t> words;
   Span extent{0, 0};
-  bool has_holes;
+  bool has_holes = false;
 };
 
 template <class Open>
