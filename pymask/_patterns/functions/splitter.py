@@ -33,6 +33,7 @@ _IN_PLACE = {
     "isub": "sub",
     "sub_": "sub",
 }
+_ON_BITS = ("and", "or", "xor", "lshift", "rshift")
 _ON_WHOLE_TABLES = ("eq", "ne", "le", "lt", "ge", "gt")
 
 
@@ -85,6 +86,15 @@ def _run(function: Callable[..., Any], splitter: "_Splitter", heads: int) -> Spl
 
 def _value_of(argument: Any) -> Any:
     return getattr(argument, "stands_for", argument) if isinstance(argument, Tensor) else argument
+
+
+def _on_bits(func: Callable[..., Tensor], one: Any, other: Any) -> Side | None:
+    """A space-filling curve takes dozens of these steps, of which there is nothing to find out."""
+    if not (isinstance(one, Side) and one.dtype is torch.int64 and one.is_whole()):
+        return None
+    if isinstance(other, Side) and other.axes == one.axes and other.is_whole():
+        return known(one.axes, func(one.data(), other.data()))
+    return known(one.axes, func(one.data(), other)) if type(other) is int and 0 <= other < 2**63 else None
 
 
 def _mapped(change: Callable[[Any], Any], argument: Any) -> Any:
@@ -161,9 +171,14 @@ class _Splitter(TorchFunctionMode):
             raise
 
     def _apply(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, given = name_of(func), flattened((args, kwargs))
-        values = [_value_of(item) for item in given]
+        name = name_of(func)
         self.calls.append(name)
+        if name in _ON_BITS and len(args) == 2 and not kwargs:
+            bits = _on_bits(func, _value_of(args[0]), _value_of(args[1]))
+            if bits is not None:
+                return self.stand_in(bits)
+        given = flattened((args, kwargs))
+        values = [_value_of(item) for item in given]
         if self.device != _META:
             if any(isinstance(value, Tensor) and value.is_meta for value in values):
                 raise RuntimeError("a stand-in was used where the splitter could not see")
