@@ -65,11 +65,14 @@ def biased_scores(
     return squashed * softcap if bias is None else torch.add(bias, squashed, alpha=softcap), squashed
 
 
-def with_sinks(output: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+def with_sinks(
+    output: Tensor, lse: Tensor, sinks: Tensor | None, in_place: bool = False
+) -> tuple[Tensor, Tensor]:
     """Adds the sink logits to each row's denominator. Rows without keys get finite gradients."""
     if sinks is None:
         return output, lse
     logits, is_empty = sinks.to(lse.dtype)[:, None], lse == float("-inf")
     finite = lse.masked_fill(is_empty, 0)
     share = torch.sigmoid(finite - logits)[..., None]
-    return (output * share).to(output.dtype), torch.where(is_empty, logits, torch.logaddexp(finite, logits))
+    scaled = output.mul_(share) if in_place else (output * share).to(output.dtype)
+    return scaled, torch.where(is_empty, logits, torch.logaddexp(finite, logits))

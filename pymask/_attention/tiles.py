@@ -46,7 +46,7 @@ def forward(
     output, lse = run.forward(plan, needs_lse)
     if run.must_repeat(output):
         output, lse = run.forward(plan, needs_lse)
-    return with_sinks(output, lse, scoring.sinks)
+    return with_sinks(output, lse, scoring.sinks, in_place=len(plan[0].tiles) > 1)  # a buffer of its own
 
 
 def backward(
