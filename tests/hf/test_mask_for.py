@@ -152,6 +152,7 @@ def test_a_compiled_model_keeps_its_skipping(fresh_dynamo):
     ],
 )
 def test_models_that_no_mask_controls(name, options, reason):
+    needs_version("5" if name == "mamba" else "4", "Mamba looks for kernels on the Hub")
     config = transformers.AutoConfig.for_model(name, vocab_size=9, num_hidden_layers=1, **options)
     with pytest.raises(ValueError, match=reason):
         pm.hf.mask_for(transformers.AutoModel.from_config(config), pm.causal(), torch.tensor([PROMPT]))
