@@ -10,7 +10,7 @@ SANITIZED_TESTS := tests/test_kernels.py tests/test_kernel_edges.py tests/test_s
 	tests/test_fuzz.py
 
 .PHONY: demo test sanitize fuzz plant-faults mutate test-transformers sweep lint machine-code bench \
-	gallery wheel wheel-check gpu-check
+	bench-huge-pages gallery wheel wheel-check gpu-check
 
 demo: $(VENV)/.built
 	$(BIN)/python -m pymask
@@ -51,6 +51,9 @@ machine-code: $(READY)
 
 bench: $(READY)
 	$(RUN) python -m benchmarks $(ARGS)
+
+bench-huge-pages: $(READY)
+	$(RUN) THP_MEM_ALLOC_ENABLE=1 python -m benchmarks prefill $(ARGS)
 
 gallery: $(READY)
 	$(BIN)/python tools/gallery.py docs/gallery.png
