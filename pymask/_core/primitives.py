@@ -27,7 +27,7 @@ class Source:
 
     reads: int
     tensor: Tensor | None = None
-    ascends: bool = False  # the tensor is known to be sorted
+    counts_runs: bool = False  # the tensor is known to be sorted, and to lie from 0 to its length
 
     def read(self, axis: Axis, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """The int64 values along an axis, `[b, N]` or `[b, h, N]`, and which are there, unless all are."""
@@ -54,8 +54,8 @@ class Source:
 POSITION, INDEX = Source(_POSITION), Source(_INDEX)
 
 
-def at_position(tensor: Tensor, ascends: bool = False) -> Source:
-    return Source(_AT_POSITION, tensor, ascends)
+def at_position(tensor: Tensor, counts_runs: bool = False) -> Source:
+    return Source(_AT_POSITION, tensor, counts_runs)
 
 
 def at_index(tensor: Tensor) -> Source:

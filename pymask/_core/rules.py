@@ -72,13 +72,13 @@ def later_by(q: Tensor, distance: int) -> Tensor:
     return -1 - earlier_by(-1 - q, distance)  # -1 - x mirrors int64 onto itself
 
 
-def count_at_most(ascending: Tensor, values: Tensor, strictly: bool = False) -> Tensor:
-    """How many of a sample's ascending entries are at most, or below, each value. Both are `[1 or B, n]`."""
+def count_at_most(ascending: Tensor, values: Tensor) -> Tensor:
+    """How many of a sample's ascending entries are at most each value. Both are `[1 or B, n]`."""
     if ascending.shape[0] == 1:
         ascending = ascending[0]
     else:
         values = values.expand(ascending.shape[0], -1)
-    return torch.searchsorted(ascending.contiguous(), values.contiguous(), right=not strictly)
+    return torch.searchsorted(ascending.contiguous(), values.contiguous(), right=True)
 
 
 def keys_where(seen: Tensor) -> Rule:

@@ -195,11 +195,10 @@ class _Writer:
             runs = self.runs_of(test)
             if runs is not None:
                 own = read(runs, self.rows.positions(self.device))[0]
-                key, low, high = (
-                    p.POSITION,
-                    count_at_most(runs, own, strictly=True),
-                    count_at_most(runs, own) - 1,
-                )
+                sizes = runs.new_zeros(runs.shape[0], runs.shape[1] + 1)
+                sizes = sizes.scatter_add(1, runs, torch.ones_like(runs)).expand(own.shape[0], -1)
+                after = sizes.cumsum(1).gather(1, own)
+                key, low, high = p.POSITION, after - sizes.gather(1, own), after - 1
             else:
                 low = None if test.left is None else earlier_by(q, test.left)
                 high = None if test.right is None else later_by(q, test.right)
@@ -226,9 +225,9 @@ class _Writer:
         return self.key_between(key, low, high)
 
     def runs_of(self, test: p.Band) -> Tensor | None:
-        """Ascending numbers for the documents, if they are known to be contiguous without a sync."""
+        """The documents' numbers, from 0 to N, if they are known to be contiguous without a sync."""
         ids = test.shared_ids()
-        if ids is None or test.key.ascends:
+        if ids is None or test.key.counts_runs:
             return None if ids is None else as_rows(ids)
         if not self.geometry.may_read_values(allow_sync=False):
             return None

@@ -100,8 +100,8 @@ def _define_by_boundaries(boundaries: Tensor, q: Tensor, k: Tensor, geometry: Ge
     return only_for(equal(of_query, of_key), of_query > 0, of_key < boundaries.shape[1])
 
 
-def _lower_by_ids(ids: Tensor, ascends: bool = False) -> Lowered:
-    source = at_position(ids, ascends)
+def _lower_by_ids(ids: Tensor, counts_runs: bool = False) -> Lowered:
+    source = at_position(ids, counts_runs)
     return Band(source, source, 0, 0)
 
 
@@ -157,7 +157,7 @@ class DocumentPositions(Pattern):
         return _define_by_ids(self._ids(), geometry)
 
     def lower(self, geometry: Geometry) -> Lowered:
-        return _lower_by_ids(self._ids(), ascends=True)
+        return _lower_by_ids(self._ids(), counts_runs=True)
 
 
 class DocumentBoundaries(Pattern):
