@@ -9,7 +9,6 @@ from torch import Tensor
 from .._backends import native
 from .._backends.request import Request
 from .._core.expression import leaves, map_leaves
-from .._core.operands import Operand
 from .._core.primitives import Lowered, Primitive, Source
 
 _PRIME = 2**31 - 1
@@ -32,7 +31,7 @@ class CheckedRequest(Request):
 
 
 def snapshot(request: Request) -> Request:
-    copied = request.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
+    copied = request.with_cloned_operands()
     if not any(pattern.calls_function for pattern in leaves(request.formula)):
         return copied
     if request.backend is not native:

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx.node import map_aggregate
 
 from .._compat import new_wrapper_tensor, no_torch_function
-from .._internal import TRACED, Attender, Operand, Request, all_of, opaque, reference, write
+from .._internal import TRACED, Attender, Request, all_of, opaque, reference, write
 from ._packing import Asked, Documents
 from ._ready import additive
 from ._stats import note_dense
@@ -24,7 +24,7 @@ class Source:
 
     def __init__(self, request: Request, batch: int, dtype: torch.dtype, asked: Asked | None = None) -> None:
         # A static cache advances its offset in place, before the first layer attends.
-        self.request = request.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
+        self.request = request.with_cloned_operands()
         self.shape = (batch, *request.geometry.shape()[1:])
         self.dtype = dtype
         self.asked = asked
