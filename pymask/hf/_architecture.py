@@ -69,8 +69,11 @@ def _is_causal(config: Any, imported: set[str]) -> bool:
         return False
     if "create_bidirectional_sliding_window_mask" not in imported:
         return True
-    is_asked = getattr(config, "use_bidirectional_attention", False) in (True, "all")
-    return "create_sliding_window_causal_mask" in imported and not is_asked
+    return "create_sliding_window_causal_mask" in imported and not _asks_for_both_ways(config)
+
+
+def _asks_for_both_ways(config: Any) -> bool:
+    return getattr(config, "use_bidirectional_attention", False) in (True, "all")
 
 
 def _refusal(whole: Any, stack: Any, imported: set[str], kinds: list[str], is_causal: bool) -> str:
@@ -94,11 +97,7 @@ def _refusal(whole: Any, stack: Any, imported: set[str], kinds: list[str], is_ca
         return (
             "it builds its masks or its attention by itself, and not through transformers' shared functions"
         )
-    if (
-        SLIDING in kinds
-        and is_causal
-        and getattr(config, "use_bidirectional_attention", False) in (True, "all")
-    ):
+    if SLIDING in kinds and is_causal and _asks_for_both_ways(config):
         return "it has a bidirectional window of its own"
     return ""
 
