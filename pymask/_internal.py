@@ -3,6 +3,7 @@
 from ._api.comparison import assert_same_mask
 from ._attention.attender import Attender
 from ._attention.scoring import Scoring
+from ._attention.snapshot import snapshot
 from ._backends import opaque, reference
 from ._backends.binding import Device, bind
 from ._backends.native import all_nonzero
@@ -76,6 +77,7 @@ __all__ = [
     "operand",
     "read_block_mask",
     "reference",
+    "snapshot",
     "surely",
     "to_block_mask",
     "write",

@@ -19,7 +19,7 @@ from .dense import Result
 from .kernels import can_fuse
 from .plan import FUSED, WHOLE, Piece, Plan, Style, plan, visible
 from .scoring import Scoring
-from .snapshot import snapshot
+from .snapshot import for_backward
 
 _Found = TypeVar("_Found")
 _EAGER, _OPAQUE, _NO_TENSOR, _OTHER = Setting.EAGER, Setting.OPAQUE, Form.NO_TENSOR, Form.OTHER
@@ -28,14 +28,11 @@ _TRACED_SETTINGS = (Setting.COMPILED, Setting.TRACED)
 
 
 class Attender:
-    """Later calls share the first one's plan, BlockMask or boundaries. No dense mask is kept.
+    """Later calls share the first one's plan, BlockMask or boundaries. No dense mask is kept."""
 
-    `is_private` says that nobody will change the request's tensors.
-    """
-
-    def __init__(self, request: Request, is_private: bool = False) -> None:
+    def __init__(self, request: Request) -> None:
         self._request = request
-        self._is_private = is_private
+        self._is_saved = False
         self._known: dict[object, Any] = {}
         self._failed: list[str] = []
 
@@ -184,8 +181,8 @@ class Attender:
         setting = facts.setting
         if setting in _TRACED_SETTINGS:
             return op.traced(self._request, query, key, value, scoring)
-        if facts.needs_grad and not self._is_private:
-            self._request, self._is_private = snapshot(self._request), True
+        if facts.needs_grad and not self._is_saved:
+            self._request, self._is_saved = for_backward(self._request), True
         if setting is _EAGER and (facts.device == "cpu" or not scoring.suits_sdpa()):
             planned = self._plan(query, tiles.style_for(query, value, scoring, facts.needs_grad))
             return op.eager(self._request, planned, query, key, value, scoring, facts.needs_grad)

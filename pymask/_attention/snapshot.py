@@ -1,4 +1,4 @@
-"""Keeps a mask as it was for the backward pass, which builds it again after its inputs may have changed."""
+"""Keeps a mask as it was, for code that builds it after its inputs may have changed."""
 
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor
 from .._backends import native
 from .._backends.request import Request
 from .._core.expression import leaves, map_leaves
+from .._core.operands import Operand
 from .._core.primitives import Lowered, Primitive, Source
 
 _PRIME = 2**31 - 1
@@ -31,12 +32,22 @@ class CheckedRequest(Request):
 
 
 def snapshot(request: Request) -> Request:
-    copied = request.with_cloned_operands()
-    if not any(pattern.calls_function for pattern in leaves(request.formula)):
+    """A request with copies of all that it reads, except what a function off the kernels captures."""
+    copied = request.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
+    if request.backend is not native or not request.geometry.has_values() or not _calls_function(request):
         return copied
-    if request.backend is not native:
-        return CheckedRequest(copied.formula, copied.geometry, copied.backend)
     return Request(copied.formula, copied.geometry, native, _with_copies(request.lowered()))
+
+
+def for_backward(request: Request) -> Request:
+    copied = snapshot(request)
+    if request.backend is native or not _calls_function(request):
+        return copied
+    return CheckedRequest(copied.formula, copied.geometry, copied.backend)
+
+
+def _calls_function(request: Request) -> bool:
+    return any(pattern.calls_function for pattern in leaves(request.formula))
 
 
 def _with_copies(lowered: Lowered) -> Lowered:

@@ -84,9 +84,6 @@ class Request:
             map_operands(self.formula, change), replace(geometry, rows=rows, columns=columns), self.backend
         )
 
-    def with_cloned_operands(self) -> "Request":
-        return self.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
-
     def fit_batch(self, batch: int, owner: str) -> None:
         own = self.geometry.batch
         if own != 1 and own != batch:

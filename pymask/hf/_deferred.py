@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx.node import map_aggregate
 
 from .._compat import new_wrapper_tensor, no_torch_function
-from .._internal import TRACED, Attender, Request, all_of, opaque, reference, write
+from .._internal import TRACED, Attender, Request, all_of, opaque, reference, snapshot, write
 from ._packing import Asked, Documents
 from ._ready import additive
 from ._stats import note_dense
@@ -24,11 +24,11 @@ class Source:
 
     def __init__(self, request: Request, batch: int, dtype: torch.dtype, asked: Asked | None = None) -> None:
         # A static cache advances its offset in place, before the first layer attends.
-        self.request = request.with_cloned_operands()
+        self.request = snapshot(request)
         self.shape = (batch, *request.geometry.shape()[1:])
         self.dtype = dtype
         self.asked = asked
-        self._attender = Attender(self.request, is_private=True)
+        self._attender = Attender(self.request)
         self.built: Tensor | None = None
         self.is_exposed = False  # someone can write into `built`, so only that tells what the mask is
         # The last packing keywords and the mask that came of them, for the other layers.

@@ -195,3 +195,26 @@ def test_wrong_arguments():
     model.config._attn_implementation = "flash_attention_2"
     with pytest.raises(ValueError, match="flash_attention_2"):
         pm.hf.mask_for(model, causal, tokens)
+
+
+def test_later_changes_to_what_a_function_captured_do_not_reach_the_model():
+    tokens, found = torch.randint(1, 30, (1, 48)), {}
+    for attention in ("sdpa", "pymask"):
+        model, ids = tiny("llama", attention), torch.arange(48) // 12
+        rule = pm.causal() & pm.from_mask_mod(lambda b, h, q, k, ids=ids: ids[q] == ids[k])
+        mask = pm.hf.mask_for(model, rule, tokens)
+        ids[:24] = 0
+        logits = model(tokens, mask).logits
+        ids.zero_()
+        found[attention] = logits, *torch.autograd.grad(logits.square().sum(), model.parameters())
+    for actual, expected in zip(found["pymask"], found["sdpa"], strict=True):
+        torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_the_backward_pass_refuses_a_function_that_cannot_be_split_and_has_changed():
+    model, tokens, ids = tiny("llama", "pymask"), torch.randint(1, 30, (1, 48)), torch.arange(48) % 6
+    rule = pm.from_mask_mod(lambda b, h, q, k: ids[q] * ids[k] % 3 == 0)
+    logits = model(tokens, pm.hf.mask_for(model, rule, tokens)).logits
+    ids[:2] = ids[:2].flip(0)
+    with pytest.raises(RuntimeError, match="another mask in the backward pass"):
+        logits.sum().backward()
