@@ -352,20 +352,19 @@ class Mask:
             {errors}
                 It also cannot be traced.
         """
-        return rows.to_intervals(
-            bind(
-                self._formula,
-                q_len,
-                kv_len,
-                q_offset,
-                q_indices,
-                kv_offset,
-                kv_indices,
-                device,
-                backend,
-                warns=True,
-            )
+        request = bind(
+            self._formula,
+            q_len,
+            kv_len,
+            q_offset,
+            q_indices,
+            kv_offset,
+            kv_indices,
+            device,
+            backend,
+            warns=True,
         )
+        return rows.to_intervals(request)
 
     @with_shared_docs
     def count(
@@ -391,20 +390,19 @@ class Mask:
         Raises:
             {errors}
         """
-        return rows.count(
-            bind(
-                self._formula,
-                q_len,
-                kv_len,
-                q_offset,
-                q_indices,
-                kv_offset,
-                kv_indices,
-                device,
-                backend,
-                warns=True,
-            )
+        request = bind(
+            self._formula,
+            q_len,
+            kv_len,
+            q_offset,
+            q_indices,
+            kv_offset,
+            kv_indices,
+            device,
+            backend,
+            warns=True,
         )
+        return rows.count(request)
 
     def to_varlen(
         self, seq_len: int, *, batch_size: int | None = None, device: Device = None
