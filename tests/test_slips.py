@@ -97,6 +97,25 @@ def test_the_advice_for_a_cropped_cache_leads_to_its_mask(valid, past_len):
     assert rows(pm.causal_mask(STEP, valid, sliding_window=3, **advice)) == "0111"
 
 
+def test_the_advice_for_a_forgotten_past_len_crops_nothing():
+    with pytest.raises(ValueError, match=r"pass past_len=5\.") as caught:
+        pm.causal_mask(STEP, VALID)
+    assert "kv_offset" not in str(caught.value)
+    assert rows(pm.causal_mask(STEP, VALID, past_len=5)) == "001111"
+
+
+@pytest.mark.parametrize("kv_offset", [0, 10, torch.tensor(10)])
+def test_the_advice_for_a_function_on_few_queries_allows_for_kv_offset(kv_offset):
+    mask = pm.from_mask_mod(lambda b, h, q, k: k <= q)
+    with pytest.raises(ValueError, match="needs q_offset") as caught:
+        mask.to_dense(1, 4, kv_offset=kv_offset)
+    advised = [
+        eval(each, {"kv_offset": kv_offset}) for each in re.findall(r"q_offset=([^.]+)", str(caught.value))
+    ]
+    found = [rows(mask.to_dense(1, 4, q_offset=offset, kv_offset=kv_offset)) for offset in advised]
+    assert found == ["1111", "1000"]
+
+
 def test_a_0_dim_integer_is_a_size():
     two, three = torch.tensor(2), torch.tensor(3, dtype=torch.int32)
     assert repr(pm.sliding_window(two) & pm.chunked(three)) == "sliding_window(2) & chunked(3)"

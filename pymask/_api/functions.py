@@ -101,11 +101,10 @@ def _dynamic_cache_length(past: int, q_len: int, kv_offset: int, valid: Operand 
     if valid is not None and valid.tensor.shape[-1] != tokens:
         given = valid.tensor.shape[-1]
         if given > tokens:
-            advice = (
-                f"For a cache that has dropped its first keys, pass past_len={given - q_len}, which counts "
-                f"them too, and kv_offset={given - tokens}. For a static cache of {given} slots whose first "
-                f"{tokens} are in use, pass kv_len={given}"
-            )
+            advice = f"If {given - q_len} tokens came before these, pass past_len={given - q_len}. "
+            if past:
+                advice += f"If the cache kept only the last {past} of them, add kv_offset={given - tokens}. "
+            advice += f"If only the first {tokens} of a static cache's slots are in use, pass kv_len={given}"
         elif given > q_len:
             advice = (
                 "Give the mask of the whole sequence. If the cache and the mask were both cropped to the "

@@ -195,7 +195,7 @@ def test_an_error_arrives_with_its_traceback(function, kind, backend):
             ValueError,
             "uses h.*num_heads",
         ),
-        (lambda o: pm.from_mask_mod(noop_mask).to_dense(2, 3, **o), ValueError, "q_offset=0 aligns"),
+        (lambda o: pm.from_mask_mod(noop_mask).to_dense(2, 3, **o), ValueError, "pass q_offset=0"),
         (lambda o: pm.from_mask_mod(lambda b, h, q, k: q - k).to_dense(3, **o), TypeError, "0-dim bool"),
         (lambda o: pm.from_mask_mod(lambda s, b, h, q, k: s), TypeError, r"must take \(b, h, q, k\)"),
         (lambda o: pm.from_mask_mod(IDS), TypeError, "function"),

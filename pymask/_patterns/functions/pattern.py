@@ -83,9 +83,15 @@ class MaskMod(PositionPattern):
                 "a mask_mod runs under vmap, which torch.jit.trace cannot record. Use torch.export"
             )
         if rows.is_implied and rows.length != columns.length:
+            first, last = (
+                (columns.offset, rows.offset)
+                if columns.places is None
+                else ("kv_offset", f"kv_offset + {columns.length - rows.length}")
+            )
             raise ValueError(
                 f"from_mask_mod needs q_offset or q_indices for q_len={rows.length} and "
-                f"kv_len={columns.length}. q_offset=0 aligns them to the top left, as FlexAttention does"
+                f"kv_len={columns.length}. For queries that follow a cache, pass q_offset={last}. "
+                f"To align them to the top left, as FlexAttention does, pass q_offset={first}"
             )
         return self._sizes()
 
