@@ -71,6 +71,7 @@ def mask_for(
         An additive tensor for "eager", a bool one for "sdpa", a BlockMask for "flex_attention", and for
         "pymask" a tensor that is built only if something reads it. For a model with several kinds of
         layer, a dict of these by layer type. It serves any call with the same sizes and cache length.
+        It holds copies of the mask's tensors, but not of what a function that cannot be split captures.
 
     Raises:
         TypeError: An argument has the wrong type.
