@@ -150,7 +150,7 @@ def ragged(report: Report) -> None:
             partial(sdpa, *tensors, mask.to_dense(1, keys, dtype=tensors[0].dtype)),
         )
         assert_close(work[0](), work[1]())
-        own, rival = seconds(device, *work, rounds=9)
+        own, rival = seconds(device, *work, rounds=15)
         report.row(f"{batch} x up to {keys} keys, {heads} heads", duration(own), duration(rival))
         worst = max(worst, own / rival)
     report.goal("Ragged decode: worst time over dense SDPA's", worst, most=1.1)

@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from transformers import AutoConfig, AutoModel, MistralConfig, PreTrainedModel
+from transformers import AttentionInterface, AutoConfig, AutoModel, MistralConfig, PreTrainedModel
 
 import pymask as pm
 
@@ -86,9 +86,20 @@ def windowed_peak(name: str, implementation: str, length: int, device_name: str)
     return peak_bytes(device, _windowed_forward(name, implementation, length, device))
 
 
+def peak_without_attention(name: str, device_name: str) -> float:
+    """The least that any attention could reach: what the rest of the model needs."""
+
+    def zeros(module: torch.nn.Module, query: torch.Tensor, *rest: object, **keywords: object) -> tuple:
+        return torch.zeros_like(query.transpose(1, 2), memory_format=torch.contiguous_format), None
+
+    AttentionInterface.register("zeros", zeros)
+    return windowed_peak(name, "zeros", 4096, device_name)
+
+
 def without_sdpa(report: Report) -> None:
     """Gemma 2 caps its scores and gpt-oss has sink logits, so their exact rival is eager attention."""
-    report.table("4096 tokens, window 128", "pymask", "eager", "Peak", "Peak of eager", "Peak at 16k")
+    peak_headings = "Peak", "Peak of eager", "Peak at 16k", "Peak with zeros for attention"
+    report.table("4096 tokens, window 128", "pymask", "eager", *peak_headings)
     for title, name in (("Gemma 2", "gemma2"), ("gpt-oss", "gpt_oss")):
         work = [_windowed_forward(name, each, 4096, report.device) for each in ("pymask", "eager")]
         torch.testing.assert_close(work[0](), work[1](), atol=5e-3, rtol=5e-3)
@@ -97,6 +108,7 @@ def without_sdpa(report: Report) -> None:
             in_fresh_process(windowed_peak, name, *case, str(report.device))
             for case in (("pymask", 4096), ("eager", 4096), ("pymask", 16384))
         ]
+        peaks.append(in_fresh_process(peak_without_attention, name, str(report.device)))
         report.row(title, duration(own), duration(rival), *map(size, peaks))
         report.goal(f"{title}, against `eager`", rival / own, least=3)
         report.goal(f"{title}: peak memory of `eager` over pymask's", peaks[1] / peaks[0], least=10)
