@@ -47,7 +47,7 @@ def test_the_survey_is_true_to_the_dense_mask(backend, rng):
                 assert all(span[0] in used and span[-1] in used for span in spans)
                 hull = seen[:, used[0] : used[-1] + 1] if used else seen
                 steps = torch.ones_like(hull).tril(hull.shape[1] - len(hull))
-                assert is_triangle == (hull.any(1).all() and torch.equal(hull, steps))
+                assert is_triangle == (hull.any() and torch.equal(hull, steps))
 
 
 @given(seeds)
@@ -81,6 +81,7 @@ PLACES = torch.arange(2048)
         (pm.sliding_window(2048) & pm.padding(PLACES >= 0), 2048, (2048, 2048, False, True)),
         (pm.causal(), 1, (1, 2048, False, False)),
         (pm.causal() & pm.padding(PLACES >= 128), 2048, (1920, 1920, False, True)),
+        *((pm.causal() & pm.padding(PLACES >= pad), 2048, (2048 - pad, 2048 - pad, False, True)) for pad in (1, 63, 1000)),
         (pm.padding(PLACES > 5), 2048, (2048, 2042, False, False)),
     ],
 )

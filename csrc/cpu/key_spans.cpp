@@ -28,9 +28,13 @@ class LineRecorder {
 
   void finish_row() {
     const bool is_solid = row_.size() == 1 && row_cells_ == length_of(row_[0]);
-    is_triangle_ =
-        is_triangle_ && is_solid &&
-        (cover_.empty() || (row_[0].begin == cover_[0].begin && row_[0].end == cover_[0].end + 1));
+    if (cover_.empty()) {  // below empty rows, a triangle starts at its tip
+      is_triangle_ = row_cells_ <= 1 || (is_first_row_ && is_solid);
+    } else {
+      is_triangle_ &=
+          is_solid && row_[0].begin == cover_[0].begin && row_[0].end == cover_[0].end + 1;
+    }
+    is_first_row_ = false;
     both_.clear();
     std::merge(cover_.begin(), cover_.end(), row_.begin(), row_.end(), std::back_inserter(both_),
                [](Span one, Span other) { return one.begin < other.begin; });
@@ -49,7 +53,7 @@ class LineRecorder {
     record[kCells] = cells_;
     record[kCoreBegin] = core_.begin;
     record[kCoreEnd] = core_.end;
-    record[kIsTriangle] = is_triangle_;
+    record[kIsTriangle] = is_triangle_ && count > 0;
     record[kSpanCount] = count;
     if (count > job_.slots) cover_[job_.slots - 1].end = cover_.back().end;
     for (int64_t slot = 0; slot < job_.slots; ++slot) {
@@ -73,7 +77,7 @@ class LineRecorder {
     cover_.clear();
     cells_ = 0;
     core_ = {0, columns_};
-    is_triangle_ = true;
+    is_first_row_ = true;
   }
 
   const SpanJob& job_;
@@ -81,7 +85,7 @@ class LineRecorder {
   std::vector<Span> cover_, row_, both_;
   int64_t cells_, row_cells_ = 0;
   Span core_, next_core_{0, 0}, run_{0, 0};
-  bool is_triangle_;
+  bool is_first_row_, is_triangle_ = false;
 };
 
 struct SpanSink {

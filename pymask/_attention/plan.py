@@ -298,7 +298,11 @@ class _Tiler(NamedTuple):
             if first.sight is not TRIANGLE:
                 bands.append(first)
             elif self.style is FUSED and len(rows) >= self.costs.long:
-                bands.append(_Band(rows, last.keys, first.core, TRIANGLE))
+                # Left padding ends inside a line, and the rows above the tip see nothing.
+                blind = max(0, len(rows) - len(last.keys[0]))
+                if blind:
+                    bands.append(_Band(rows[:blind], (), range(0), MASKED))
+                bands.append(_Band(rows[blind:], last.keys, first.core, TRIANGLE))
             else:
                 bands += [line._replace(sight=MASKED) for line in run]
         return bands

@@ -4,7 +4,8 @@ A table is int64 `[B, H, lines, fields]`, on the CPU. A line's fields are:
 
 - how many cells it sees;
 - the beginning and end of its core, a run of keys that every row sees;
-- whether it is a triangle: each row sees one run, from the same key, and one more than the row above;
+- whether it is a triangle: each row sees one run, from the same key, and one more than the row above.
+  With fewer keys than rows, the first rows see none;
 - how many spans its keys need;
 - the beginning and end of each span. A spare one is `(K, 0)`, and the last covers all that are left.
 
