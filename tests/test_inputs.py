@@ -334,3 +334,15 @@ def test_autograd_notices_a_saved_out_being_overwritten(backend):
     pm.causal().to_dense(2, out=out, backend=backend)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64], ids=str)
+def test_one_wrong_flag_is_found_anywhere(dtype, step):
+    valid = torch.ones(2, 300 * step, dtype=dtype)[:, ::step]
+    assert pm.padding(valid).to_dense(1, 300).all()
+    for sample, token in torch.ones(2, 300).nonzero().tolist():
+        valid[sample, token] = (2, torch.iinfo(dtype).min)[token % 2]
+        with pytest.raises(ValueError, match="only 0 and 1"):
+            pm.padding(valid).to_dense(1, 300)
+        valid[sample, token] = 1

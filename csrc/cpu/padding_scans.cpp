@@ -1,4 +1,6 @@
 // Questions about padding that would cost more than a decode step's mask if torch answered them.
+#include <algorithm>
+
 #include "cpu/flags.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
@@ -9,17 +11,23 @@ bool only_zeros_and_ones(const View& integers, int64_t samples) {
   return vectorised([&] {
     return with_width(integers.width, [&](auto type) {
       using Bits = decltype(type);
-      Bits in_any = 0;
+      // With a single total, each vector would wait for the one before it.
+      constexpr int64_t kLanes = 128 / sizeof(Bits);
+      Bits in_any[kLanes] = {};
       for (int64_t sample = 0; sample < samples; ++sample) {
         const char* start = integers.start(sample, 0);
-        const auto gather = [&](int64_t stride) {
-#pragma GCC unroll 4
-          for (int64_t i = 0; i < integers.length; ++i) in_any |= read<Bits>(start + i * stride);
-        };
-        integers.token_stride == sizeof(Bits) ? gather(sizeof(Bits))
-                                              : gather(integers.token_stride);
+        int64_t i = 0;
+        for (; integers.token_stride == sizeof(Bits) && i + kLanes <= integers.length;
+             i += kLanes) {
+          for (int64_t lane = 0; lane < kLanes; ++lane) {
+            in_any[lane] |= read<Bits>(start + (i + lane) * sizeof(Bits));
+          }
+        }
+        for (; i < integers.length; ++i) {
+          if (read<Bits>(start + i * integers.token_stride) > 1) return false;
+        }
       }
-      return in_any <= 1;
+      return *std::max_element(in_any, in_any + kLanes) <= 1;
     });
   });
 }
