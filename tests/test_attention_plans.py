@@ -81,7 +81,10 @@ PLACES = torch.arange(2048)
         (pm.sliding_window(2048) & pm.padding(PLACES >= 0), 2048, (2048, 2048, False, True)),
         (pm.causal(), 1, (1, 2048, False, False)),
         (pm.causal() & pm.padding(PLACES >= 128), 2048, (1920, 1920, False, True)),
-        *((pm.causal() & pm.padding(PLACES >= pad), 2048, (2048 - pad, 2048 - pad, False, True)) for pad in (1, 63, 1000)),
+        *(
+            (pm.causal() & pm.padding(pad <= PLACES), 2048, (2048 - pad, 2048 - pad, False, True))
+            for pad in (1, 63, 1000)
+        ),
         (pm.padding(PLACES > 5), 2048, (2048, 2042, False, False)),
     ],
 )
