@@ -47,6 +47,15 @@ def test_usual_masks_in_the_widest_tiles(kernel_device, name):
     assert_same_dense(mask, rows, 4099, q_offset=0 if rows > 70 else 2000, device=kernel_device)
 
 
+@pytest.mark.parametrize("multiprocessors", [0, 132])
+def test_listed_ranges_in_tiles_that_overhang(kernel_device, multiprocessors):
+    """At an odd length a tile fills every word of its stack, and the next word is another warp's."""
+    choose_tile_width(multiprocessors)
+    starts = torch.randint(2099, (1, 70, 5), device=kernel_device)
+    for mask in (pm.key_ranges(starts, starts + 300), pm.selected(starts // 100, block_size=(1, 100))):
+        assert_same_dense(mask, 70, 2099)
+
+
 @pytest.mark.parametrize("columns", [1024, 1025, 1039, 1040, 1056, 2063])
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16], ids=str)
 def test_one_odd_key_anywhere_in_a_tile(kernel_device, columns, dtype):
