@@ -100,12 +100,16 @@ class EarlyExit:
 
 
 def passes(selection: str) -> bool:
+    """The source is the quicker to run. Only the PTX's interpreter bounds shared memory, and counts."""
+    return all(runs_green(f"({form}) and ({selection})") for form in ("simulated", "ptx or test_cuda_costs"))
+
+
+def runs_green(chosen: str) -> bool:
     """Runs the tests in a fork, which has torch imported already and may crash."""
     child = os.fork()
     if child == 0:
         log = os.open(TREE / "tests.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         os.dup2(log, 1), os.dup2(log, 2)
-        chosen = f"(simulated or test_cuda_costs) and ({selection})"
         options = ["-xq", "--tb=line", "--capture=sys", "-p", "no:cacheprovider", "-k", chosen]
         os._exit(pytest.main([*options, *TESTS, COSTS], plugins=[EarlyExit()]))
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
