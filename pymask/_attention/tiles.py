@@ -157,13 +157,13 @@ class _Run:
         if len(plan) == 1 and len(first.tiles) == 1 and first.tiles[0].pieces:
             output, lse = self.attend(first, first.tiles[0], inputs, needs_lse)
             return output if output.dtype is self.query.dtype else output.to(self.query.dtype), lse
-        output = new_like(self.query, self.value.shape[3])
+        # One fill faults new pages in on every thread. Each tile's copy would do so on one.
+        output = new_like(self.query, self.value.shape[3]).zero_()
         lse = output.new_full(output.shape[:3], -math.inf, dtype=self.dtype)
         for part in plan:
             tensors, outputs = [self.share(tensor, part) for tensor in inputs], self.share(output, part)
             for tile in part.tiles:
                 if not tile.pieces:
-                    gather(outputs, (tile.rows,)).zero_()
                     continue
                 own_output, own_lse = self.attend(part, tile, tensors, needs_lse)
                 gather(outputs, (tile.rows,)).copy_(own_output)
