@@ -23,6 +23,7 @@ def _compare(report: Report, name: str, model: PreTrainedModel, length: int, tar
         model.set_attn_implementation(implementation)
         return model(tokens).last_hidden_state
 
+    forward("sdpa")  # MKL's first threaded cos or sin in a process can be imprecise, and RoPE uses both.
     torch.testing.assert_close(forward("pymask"), forward("sdpa"), atol=5e-3, rtol=5e-3)
     own, rival = seconds(report.device, partial(forward, "pymask"), partial(forward, "sdpa"), rounds=3)
     report.table(name, "pymask", "sdpa")
