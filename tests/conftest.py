@@ -33,6 +33,9 @@ def pytest_configure(config):
         raise pytest.UsageError("PYMASK_REQUIRE_CUDA=1 needs a GPU and a build with CUDA kernels")
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    # MKL's first call of each of these can be imprecise on several threads, so one thread makes it.
+    for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.tanh, torch.sqrt, torch.erf):
+        function(torch.ones(1)), function(torch.ones(1, dtype=torch.float64))
     if simulator_package.SANITIZED:
         extension.kernels = simulator_package.load().extension
 
