@@ -23,6 +23,14 @@ def assert_same_dense(mask, *lengths, **options):
     assert_same_bits(*(mask.to_dense(*lengths, **options, backend=name) for name in ("native", "python")))
 
 
+def assert_same_blocks(mask, *lengths, **options):
+    actual, expected = (
+        mask.to_block_mask(*lengths, **options, backend=name) for name in ("native", "python")
+    )
+    for name in TABLES:
+        assert_same_bits(getattr(actual, name), getattr(expected, name))
+
+
 @settings(max_examples=settings.default.max_examples // 4)
 @given(seeds)
 def test_some_rows_of_a_wide_mask(kernel_device, rng):
@@ -120,12 +128,20 @@ def scattered_documents(device, length):
 
 @pytest.mark.parametrize("block_size", [(8, 8), (70, 300), (200, 32)], ids=str)
 def test_block_masks_that_bounds_leave_open(kernel_device, block_size):
-    mask = scattered_documents(kernel_device, 900)
-    actual, expected = (
-        mask.to_block_mask(400, 900, block_size=block_size, backend=name) for name in ("native", "python")
-    )
-    for name in TABLES:
-        assert_same_bits(getattr(actual, name), getattr(expected, name))
+    assert_same_blocks(scattered_documents(kernel_device, 900), 400, 900, block_size=block_size)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(6, 4), (70, 600)])
+def test_one_odd_cell_anywhere_in_a_block(kernel_device, rows, columns):
+    """Each sample is one block, which a skipped row or stretch of keys would make full or empty."""
+    samples = torch.arange(24, device=kernel_device)
+    row, column = samples * 7 % rows, samples * columns // 24
+    is_odd = torch.zeros(24, 1, rows, columns, dtype=torch.bool, device=kernel_device)
+    is_odd[samples, 0, row, column] = True
+    starts = column[:, None, None].expand(24, rows, 1)
+    ranges = pm.key_ranges(starts, starts + is_odd[:, 0].any(-1, keepdim=True))
+    for mask in (pm.from_dense(is_odd), pm.from_dense(~is_odd), ranges, ~ranges):
+        assert_same_blocks(mask, rows, columns, q_offset=0, block_size=(rows, columns))
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(37, 8300), (600, 129)])
