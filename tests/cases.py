@@ -60,6 +60,18 @@ def assert_same_bits(actual, expected):
     assert torch.equal(actual.view(as_bits), expected.view(as_bits))
 
 
+def assert_same_tables(actual, expected):
+    for name in TABLES:
+        assert_same_bits(getattr(actual, name), getattr(expected, name))
+
+
+def assert_same_blocks(mask, *lengths, **options):
+    """The kernels' BlockMask against the fallback's."""
+    assert_same_tables(
+        *(mask.to_block_mask(*lengths, **options, backend=name) for name in ("native", "python"))
+    )
+
+
 class Cell(NamedTuple):
     sample: int
     head: int

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import DTYPES, TABLES, assert_same_bits, random_case, seeds
+from cases import DTYPES, assert_same_bits, assert_same_blocks, random_case, seeds
 from hypothesis import given, settings
 from test_cuda_costs import MASKS
 
@@ -21,14 +21,6 @@ def choose_tile_width(multiprocessors):
 
 def assert_same_dense(mask, *lengths, **options):
     assert_same_bits(*(mask.to_dense(*lengths, **options, backend=name) for name in ("native", "python")))
-
-
-def assert_same_blocks(mask, *lengths, **options):
-    actual, expected = (
-        mask.to_block_mask(*lengths, **options, backend=name) for name in ("native", "python")
-    )
-    for name in TABLES:
-        assert_same_bits(getattr(actual, name), getattr(expected, name))
 
 
 @settings(max_examples=settings.default.max_examples // 4)

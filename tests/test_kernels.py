@@ -6,7 +6,7 @@ import operator
 
 import pytest
 import torch
-from cases import DTYPES, TABLES, assert_same_bits, random_case, seeds
+from cases import DTYPES, assert_same_bits, assert_same_blocks, random_case, seeds
 from hypothesis import given
 
 import pymask as pm
@@ -72,21 +72,13 @@ def test_dense_across_many_warps_and_threads(kernel_device, dtype, rows, columns
 def test_block_masks(kernel_device, rng):
     case = random_case(rng, kernel_device, rng.choice([40, 300]))
     sizes = [3, 8, 16, 33, 64, 100, 128, 2**31 - 1] + [1] * (case.geometry["q_len"] < 40)
-    arguments = {**case.geometry, "block_size": (rng.choice(sizes), rng.choice(sizes))}
-    actual = case.mask.to_block_mask(**arguments, backend="native")
-    expected = case.mask.to_block_mask(**arguments, backend="python")
-    for name in TABLES:
-        assert_same_bits(getattr(actual, name), getattr(expected, name))
+    assert_same_blocks(case.mask, **case.geometry, block_size=(rng.choice(sizes), rng.choice(sizes)))
 
 
 def test_block_masks_of_many_blocks(kernel_device):
     ids = torch.arange(2100, device=kernel_device) // torch.tensor([[700], [90]], device=kernel_device)
     mask = pm.causal() & pm.documents(ids) | pm.prefix(40)
-    actual, expected = (
-        mask.to_block_mask(2100, block_size=(16, 8), backend=name) for name in ("native", "python")
-    )
-    for name in TABLES:
-        assert_same_bits(getattr(actual, name), getattr(expected, name))
+    assert_same_blocks(mask, 2100, block_size=(16, 8))
 
 
 @pytest.mark.parametrize(("batch", "rows"), [(65537, 1), (1, 65539)])
@@ -133,9 +125,7 @@ def test_64_patterns_for_each_of_many_heads(kernel_device):
 
     mask = pm.per_head([of_head(head) for head in range(9)])
     assert_same_bits(mask.to_dense(40, backend="native"), mask.to_dense(40, backend="python"))
-    native, python = (mask.to_block_mask(40, block_size=4, backend=name) for name in ("native", "python"))
-    for name in TABLES:
-        assert_same_bits(getattr(native, name), getattr(python, name))
+    assert_same_blocks(mask, 40, block_size=4)
 
 
 @given(seeds)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from cases import TABLES, assert_same_bits, seeds
+from cases import TABLES, assert_same_bits, assert_same_tables, seeds
 from hypothesis import given, note, settings
 from programs import BATCH, HEADS, LONGEST, random_program
 from test_splitter import is_split, torchs_mask
@@ -94,5 +94,4 @@ def test_under_compile(fresh_dynamo):
         function, None, None, 512, 512, "cpu"
     )
     expected = theirs.create_block_mask(function, None, None, 512, 512, "cpu")
-    for name in TABLES:
-        assert_same_bits(getattr(actual, name), getattr(expected, name))
+    assert_same_tables(actual, expected)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from cases import DTYPES, TABLES, assert_same_bits, seeds
+from cases import DTYPES, assert_same_bits, assert_same_tables, seeds
 from hypothesis import given
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 from transformers import masking_utils as stock
@@ -103,8 +103,7 @@ def test_block_masks_equal_stock(monkeypatch, rng):
         actual = REGISTRY["flex_attention"](**request)
     assert pm.hf.stats() == {"native": 1, "handed_back": 0}
     assert (actual.shape, actual.BLOCK_SIZE) == (expected.shape, expected.BLOCK_SIZE)
-    for name in TABLES:
-        assert_same_bits(getattr(actual, name), getattr(expected, name))
+    assert_same_tables(actual, expected)
     assert torch.equal(*(create_mask(mask.mask_mod, *mask.shape, "cpu") for mask in (actual, expected)))
 
 
@@ -227,5 +226,4 @@ def test_a_block_mask_under_fullgraph_compile(fresh_dynamo):
     valid = torch.arange(300) >= torch.tensor([[0], [140]])
     with pm.hf.enabled():
         actual, expected = torch.compile(build, fullgraph=True, backend="aot_eager")(valid), build(valid)
-    for name in TABLES:
-        assert_same_bits(getattr(actual, name), getattr(expected, name))
+    assert_same_tables(actual, expected)
