@@ -115,7 +115,7 @@ def test_a_gpus_tiles_have_few_shapes_read_no_padding_and_keep_no_bias(like_a_gp
             key, key, key, pm.sliding_window(512) & pm.padding(torch.arange(8191) > 99), method="tiles"
         )
     assert {call[2:4] for call in calls} == {(1024, 1024), (1024, 1536), (1023, 1536)}
-    assert [call.args[0].program.tensors for call in survey.call_args_list] == [[]]
+    assert [call.args[0].program().tensors for call in survey.call_args_list] == [[]]
     assert sum(saved) < 5 * key.numel()
 
 

@@ -1,28 +1,23 @@
 """The outputs from the kernels, which run the lowered program."""
 
 import sys
-from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from .._core.checks import INTEGERS
-from .._core.expression import AllOf, factors
+from .._core.expression import AllOf
 from .._core.geometry import START, Axis, Geometry, Origin
 from .._core.operands import KV_INDICES, Q_INDICES, Operand, Role
-from .._core.pattern import Formula, Pattern
-from .._core.program import Program, encode, head_choices
+from .._core.pattern import Formula
+from .._core.program import Program, head_choices
 from .._core.tracing import PLAIN
-from .._core.wire import LISTED
 from . import extension, ops
 from .request import Request, Shape
 
 Placed = tuple[list[Tensor], list[int], list[int], Tensor | None, Tensor | None]
 # Stands for the formula of a request that has only its program.
 RESTORED: Formula = AllOf(())
-
-_MOST_KNOWN = 256
-_known_code: dict[Hashable, list[int]] = {}
 
 
 def rank_tree(parents: Tensor) -> Tensor:
@@ -32,31 +27,9 @@ def rank_tree(parents: Tensor) -> Tensor:
     return ranks
 
 
-def _program(request: Request) -> Program:
-    if request.geometry.mode is not PLAIN or request.geometry.columns.placing == LISTED:
-        return encode(request.lowered(), request.ranks)
-    recipes: tuple[Hashable, ...] = ()
-    tensors = []
-    for part in factors(request.formula):
-        if not isinstance(part, Pattern) or part.recipe is None:
-            return encode(request.lowered(), request.ranks)
-        recipes += (part.recipe,)
-        for held in part.operands:
-            tensors.append(held.tensor)
-    code = _known_code.get(recipes)
-    if code is not None:
-        return Program(tensors, code)
-    program = encode(request.lowered(), request.ranks)
-    if list(map(id, program.tensors)) == list(map(id, tensors)) and len(_known_code) < _MOST_KNOWN:
-        _known_code[recipes] = program.code
-    return program
-
-
 def placed(request: Request, origin: Origin) -> Placed:
     """The arguments that ops.PLACED_PROGRAM names."""
-    geometry, program = request.geometry, request.program
-    if program is None:
-        program = request.program = _program(request)
+    geometry, program = request.geometry, request.program()
     rows, columns = geometry.rows, geometry.columns
     sample, head, row, column = origin
     return (
@@ -78,7 +51,7 @@ def restored(arguments: Placed, shape: Shape, device: torch.device) -> Request:
     rows = axis(shape[2], numbers[3], numbers[4], row_places, Q_INDICES)
     columns = axis(shape[3], numbers[6], numbers[7], column_places, KV_INDICES)
     geometry = Geometry(shape[0], shape[1], rows, columns, device, PLAIN)
-    return Request(RESTORED, geometry, sys.modules[__name__], program=Program(tensors, code))
+    return Request(RESTORED, geometry, sys.modules[__name__], _program=Program(tensors, code))
 
 
 def dense(

@@ -12,7 +12,7 @@ from .._core.geometry import Geometry, Origin
 from .._core.operands import Operand
 from .._core.pattern import Formula, map_operands
 from .._core.primitives import Lowered
-from .._core.program import Program, lower
+from .._core.program import Program, encode, lower, program_for
 from .._core.rules import Rule
 
 Shape = tuple[int, int, int, int]
@@ -54,7 +54,7 @@ class Request:
     backend: Backend
     # Each is worked out once, when first wanted, and then serves every part of the mask.
     _lowered: Lowered | None = None
-    program: Program | None = None
+    _program: Program | None = None
     rule: Rule | None = None
     enclosure: "tuple[Request, Request] | None" = None
     _trees: tuple[tuple[Tensor, Tensor], ...] = ()
@@ -63,6 +63,16 @@ class Request:
         if self._lowered is None:
             self._lowered = lower(self.formula, self.geometry)
         return self._lowered
+
+    def program(self) -> Program:
+        """What the kernels run. A lowering that is already there may not be the formula's own."""
+        if self._program is None:
+            self._program = (
+                program_for(self.formula, self.geometry, self.ranks)
+                if self._lowered is None
+                else encode(self._lowered, self.ranks)
+            )
+        return self._program
 
     def ranks(self, parents: Tensor) -> Tensor:
         for known, ranks in self._trees:

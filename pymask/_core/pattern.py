@@ -27,8 +27,8 @@ class Pattern:
     parameters: ClassVar[tuple[str, ...]] = ()
     operands: tuple[Operand, ...] = ()
     # Optional: all that decides the lowering, where that uses the operands as they are and ignores the
-    # geometry. Masks of equal recipes share their code, which is a third of a decode step's time.
-    recipe: Hashable = None
+    # geometry. Masks of equal keys share their code, which is a third of a decode step's time.
+    cache_key: Hashable = None
     has_sizes: bool = False  # whether `fit` and `slip` must be asked
     calls_function: bool = False  # whether it reads things that are not among its operands
 

@@ -1,18 +1,21 @@
 """Lowers a formula to primitives, and writes those as the steps that csrc/python/decode.cpp reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from .checks import INT64_MAX
-from .expression import AllOf, Branch, Not, all_of, leaves, map_leaves, split_heads
+from .expression import AllOf, Branch, Not, all_of, factors, leaves, map_leaves, split_heads
 from .geometry import Geometry
 from .pattern import Formula, Pattern
 from .primitives import POSITION, Ancestor, KeyWithin, Lowered, Primitive, Source
+from .tracing import PLAIN
 from .wire import AND, LISTED, OR, PUSH, Relation
 
 _MERGE, _ALWAYS = Relation.MERGE.value, Relation.ALWAYS.value
+_MAX_CACHED = 256
+_cached_code: dict[Hashable, list[int]] = {}
 
 
 def lower(formula: Formula, geometry: Geometry) -> Lowered:
@@ -43,6 +46,26 @@ class Program:
 def encode(lowered: Lowered, rank_tree: Callable[[Tensor], Tensor]) -> Program:
     writer = _Writer(lowered, rank_tree)
     return Program(writer.tensors, writer.code)
+
+
+def program_for(formula: Formula, geometry: Geometry, rank_tree: Callable[[Tensor], Tensor]) -> Program:
+    """Lowers and encodes a formula. Its code is cached where its patterns' keys alone decide it."""
+    key: tuple[Hashable, ...] = ()
+    tensors = []
+    is_cacheable = geometry.mode is PLAIN and geometry.columns.placing != LISTED
+    for part in factors(formula):
+        if not is_cacheable or not isinstance(part, Pattern) or part.cache_key is None:
+            return encode(lower(formula, geometry), rank_tree)
+        key += (part.cache_key,)
+        for held in part.operands:
+            tensors.append(held.tensor)
+    code = _cached_code.get(key)
+    if code is not None:
+        return Program(tensors, code)
+    program = encode(lower(formula, geometry), rank_tree)
+    if list(map(id, program.tensors)) == list(map(id, tensors)) and len(_cached_code) < _MAX_CACHED:
+        _cached_code[key] = program.code
+    return program
 
 
 def head_choices(code: list[int]) -> list[int]:

@@ -54,7 +54,7 @@ class Padding(Pattern):
     def __init__(self, valid: object) -> None:
         self.valid = operand(_VALID, valid)
         self.operands = (self.valid,)
-        self.recipe = (self.name, self.valid.tensor.dtype)
+        self.cache_key = (self.name, self.valid.tensor.dtype)
 
     def define(self, geometry: Geometry) -> Rule:
         return keys_where(read(self.valid.tensor != 0, geometry.columns.positions(geometry.device))[0] != 0)

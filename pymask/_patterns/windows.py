@@ -43,7 +43,7 @@ def causal() -> Mask:
 
 
 class Causal(PositionPattern):
-    name = recipe = "causal"
+    name = cache_key = "causal"
 
     def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
         return at_most(q, k)
@@ -82,7 +82,7 @@ class SlidingWindow(PositionPattern):
     def __init__(self, size: int, *, sinks: int = 0) -> None:
         self.size = integer("size", size, 1, INT64_MAX, ". For no window, use pymask.causal()")
         self.sinks = integer("sinks", sinks, 0, INT64_MAX)
-        self.recipe = (self.name, self.size, self.sinks)
+        self.cache_key = (self.name, self.size, self.sinks)
 
     def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
         first, is_sink = earlier_by(q, self.size - 1), (k >= 0) & (k < self.sinks)
@@ -124,7 +124,7 @@ class Window(PositionPattern):
         advice = ". Use None for no bound"
         self.left = None if left is None else integer("left", left, 0, INT64_MAX, advice)
         self.right = None if right is None else integer("right", right, 0, INT64_MAX, advice)
-        self.recipe = (self.name, self.left, self.right)
+        self.cache_key = (self.name, self.left, self.right)
 
     def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
         first = torch.full_like(q, INT64_MIN) if self.left is None else earlier_by(q, self.left)

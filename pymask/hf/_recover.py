@@ -19,7 +19,7 @@ def recover(
     if pattern is None:
         pattern = SplitFunction.of(function, batch, place().geometry)
         if pattern is not None and pattern.is_general and identity is not None and len(_known) < _MOST_KNOWN:
-            pattern.recipe = identity
+            pattern.cache_key = identity
             _known[identity] = pattern
     return pattern
 
