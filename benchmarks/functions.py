@@ -12,12 +12,13 @@ from pymask._backends.binding import bind
 
 from .attention import inputs
 from .blocks import document_ids, tables
-from .gym import gym_masks
 from .report import Report, duration, factor, size
 from .timing import geometric_mean, in_fresh_process, peak_bytes, seconds
 
 
 def _gym(report: Report, length: int, compiled: bool) -> list[float]:
+    from .gym import gym_masks  # no other suite needs attention-gym
+
     heading = "compiled `create_block_mask`" if compiled else "`create_block_mask`"
     report.table(f"attention-gym at {length} tokens", "`pymask.flex`", heading, "Gain")
     gains = []

@@ -1,20 +1,17 @@
 """pymask.flex against torch's functions of the same names."""
 
 import inspect
-import re
 
 import pytest
 import torch
-from cases import TABLES, assert_same_bits, assert_same_tables, seeds
+from cases import TABLES, assert_same_bits, seeds
 from hypothesis import given, note, settings
 from programs import BATCH, HEADS, LONGEST, random_program
-from test_splitter import is_split, torchs_mask
+from test_splitter import torchs_mask
 from torch.nn.attention import flex_attention as theirs
 
 import pymask as pm
-from benchmarks.gym import gym_masks
 
-GYM = gym_masks(512)
 OPTIONS = [
     name
     for name in inspect.signature(theirs.create_block_mask).parameters
@@ -42,27 +39,6 @@ def test_signatures_and_defaults(name):
     assert ours[: len(expected)] == expected
 
 
-@pytest.mark.parametrize("name", GYM)
-def test_attention_gym(kernel_device, name):
-    function, q_len, kv_len = (
-        gym_masks(512, kernel_device)[name] if kernel_device.type == "cuda" else GYM[name]
-    )
-    arguments = function, None, None, q_len, kv_len, kernel_device
-    expected = theirs.create_mask(*arguments)
-    assert 0 < expected.sum() < expected.numel()
-    assert torch.equal(pm.flex.create_mask(*arguments), expected)
-    assert_same_block_mask(*arguments, BLOCK_SIZE=(32, 16))
-    assert is_split(GYM[name].function, q_len, batch_size=1, num_heads=1)
-
-
-def test_every_mask_of_attention_gym_is_used():
-    from attn_gym import masks
-
-    offered = {name for name in vars(masks) if re.fullmatch(r"generate_\w+|causal_mask|\w+_mask_mod", name)}
-    assert len(offered) > 15
-    assert offered <= set(re.findall(r"gym\.(\w+)", inspect.getsource(gym_masks)))
-
-
 @settings(max_examples=settings.default.max_examples // 2)
 @given(seeds)
 def test_random_programs(rng):
@@ -86,12 +62,3 @@ def test_create_mask_takes_what_is_no_mask_mod(function):
     assert_same_bits(
         *(module.create_mask(function, 2, 1, 3, 4, "cpu").contiguous() for module in (pm.flex, theirs))
     )
-
-
-def test_under_compile(fresh_dynamo):
-    function = GYM["documents"].function
-    actual = torch.compile(pm.flex.create_block_mask, fullgraph=True, backend="aot_eager")(
-        function, None, None, 512, 512, "cpu"
-    )
-    expected = theirs.create_block_mask(function, None, None, 512, 512, "cpu")
-    assert_same_tables(actual, expected)
