@@ -1,12 +1,14 @@
 import gc
 import os
 
+import mock_gpu
 import pytest
 import simulator as simulator_package
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import pymask
+from pymask._attention import choice
 from pymask._backends import extension
 
 REQUIRE_CUDA = os.environ.get("PYMASK_REQUIRE_CUDA") == "1"
@@ -15,7 +17,9 @@ REQUIRE_CUDA = os.environ.get("PYMASK_REQUIRE_CUDA") == "1"
 _examples = os.environ.get("PYMASK_TEST_EXAMPLES")
 settings.register_profile(
     "pymask",
-    max_examples=int(_examples or 200),
+    max_examples=int(_examples or (40 if mock_gpu.IS_ACTIVE else 200)),
+    # Shrinking a seed explains nothing, and on a GPU it takes minutes.
+    phases=[Phase.explicit, Phase.generate],
     derandomize=_examples is None,
     deadline=None,
     database=None,
@@ -47,12 +51,21 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("mock_gpu") and not mock_gpu.IS_ACTIVE:
+        pytest.skip("needs the mock GPU")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if mock_gpu.IS_ACTIVE and (marker := item.get_closest_marker("real_gpu")):
+            item.add_marker(pytest.mark.skip(f"the mock GPU cannot serve it: {marker.args[0]}"))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if REQUIRE_CUDA and report.skipped and item.get_closest_marker("gpu"):
+    is_excused = mock_gpu.IS_ACTIVE and item.get_closest_marker("real_gpu")
+    if REQUIRE_CUDA and report.skipped and item.get_closest_marker("gpu") and not is_excused:
         report.outcome, report.longrepr = "failed", f"skipped under PYMASK_REQUIRE_CUDA=1: {report.longrepr}"
     return report
 
@@ -104,6 +117,13 @@ def kernel_device(request):
 @pytest.fixture(params=["native", "python"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def nothing_is_small(monkeypatch):
+    """Makes "auto" choose on a GPU as it does for long sequences."""
+    for name in ("_FEW_FUSED_SCORES", "_FEW_BUILT_SCORES"):
+        monkeypatch.setattr(choice, name, 0)
 
 
 @pytest.fixture

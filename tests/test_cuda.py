@@ -50,6 +50,7 @@ class Inputs:
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("its work is done at once, so no stream can overtake another")
 def test_on_a_side_stream():
     inputs, stream = Inputs(GPU), torch.cuda.Stream()
     inputs.masks()
