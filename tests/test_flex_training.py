@@ -1,67 +1,107 @@
 """Compiled FlexAttention under each pattern's BlockMask, as training runs it.
 
-A mask_mod is inlined in flex's kernels, and a heavy one runs out of shared memory at the larger head size.
+A mask_mod is inlined in flex's kernels. A heavy one spills registers, or runs out of shared memory, which is
+an error on the mock GPU as on a real one.
 """
 
-import itertools
-import random
+import contextlib
+import copy
 
+import mock_gpu
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import KINDS, _Generator
+from cases import KINDS
+from flex_cases import BATCH, HEADS, LENGTH, flex_cases
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_mask, flex_attention
+from torch.nn.attention.flex_attention import flex_attention
 
-BATCH, HEADS, LENGTH = 2, 2, 300
+import pymask as pm
 
-
-def example_of(kind, device):
-    """The first random one that both shows and hides cells, and its dense mask."""
-    for seed in itertools.count():
-        generator = _Generator(random.Random(seed), device, LENGTH, LENGTH, KINDS)
-        generator.batch, generator.heads, generator.kv_offset = BATCH, HEADS, 0
-        generator.q_len = generator.kv_len = generator.tokens = LENGTH
-        generator.is_aligned = True
-        mask = generator.leaf(kind, None)[0]
-        dense = mask.to_dense(LENGTH, **where(device), backend="python")
-        if kind == "full" or 0 < dense.sum() < dense.numel():
-            return mask, dense
+NAMES = list(flex_cases("cpu"))
+# Each thread may spill this much more than under the mask_mod by hand. That is 32 registers, of 255.
+MORE_SPILLED_BYTES = 128
 
 
-def where(device):
-    return {"device": device, "q_offset": 0}
+def test_every_pattern_has_a_case():
+    assert set(KINDS) <= set(NAMES)
 
 
-def exact_attention(query, key, value, seen):
-    with sdpa_kernel(SDPBackend.MATH):
-        return F.scaled_dot_product_attention(query.float(), key.float(), value.float(), seen)
+@pytest.mark.parametrize("name", NAMES)
+def test_the_mask_mod_by_hand_is_the_same_mask(name):
+    mask, by_hand = flex_cases("cpu")[name]
+    pm.testing.assert_same_mask(
+        mask.to_block_mask(LENGTH), by_hand, LENGTH, batch_size=BATCH, num_heads=HEADS
+    )
 
 
-def rehearsal(query, key, value, block_mask):
-    """Flex has no backward on the CPU."""
-    seen = create_mask(block_mask.mask_mod, BATCH, HEADS, LENGTH, LENGTH, "cpu")
-    return exact_attention(query, key, value, seen).to(query.dtype)
-
-
-@pytest.mark.parametrize("head_size", [64, 128])
-@pytest.mark.parametrize("kind", KINDS)
-def test_output_and_gradients_in_bfloat16(request, device, kind, head_size):
-    attend = rehearsal
-    if device.type == "cuda":
-        request.getfixturevalue("fresh_dynamo")
-        attend = torch.compile(flex_attention, fullgraph=True, dynamic=False)
-    mask, dense = example_of(kind, device)
+def train(attend, head_size):
+    """The output and the gradients."""
+    torch.manual_seed(0)
     upstream, *inputs = (
-        torch.randn(BATCH, HEADS, LENGTH, head_size, dtype=torch.bfloat16, device=device, requires_grad=i > 0)
+        torch.randn(BATCH, HEADS, LENGTH, head_size, dtype=torch.bfloat16, device="cuda", requires_grad=i > 0)
         for i in range(4)
     )
-    outputs = (
-        attend(*inputs, block_mask=mask.to_block_mask(LENGTH, **where(device))),
-        exact_attention(*inputs, dense),
-    )
-    actual, expected = ([out, *torch.autograd.grad(out, inputs, upstream.to(out.dtype))] for out in outputs)
-    for one, other in zip(actual, expected, strict=True):
+    output = attend(*inputs)
+    return [output, *torch.autograd.grad(output, inputs, upstream.to(output.dtype))]
+
+
+def flex(blocks):
+    torch._dynamo.reset()
+    compiled = torch.compile(flex_attention, fullgraph=True, dynamic=False)
+    return lambda *inputs: compiled(*inputs, block_mask=blocks)
+
+
+def assert_trains(blocks, seen, head_size):
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = train(
+            lambda *inputs: F.scaled_dot_product_attention(*(x.float() for x in inputs), seen), head_size
+        )
+    for one, other in zip(train(flex(blocks), head_size), expected, strict=True):
         # bfloat16 keeps 8 bits, and a gradient sums many rounded terms.
         tolerance = 0.02 * (1 + other.abs().max().item())
         torch.testing.assert_close(one.float(), other.float(), atol=tolerance, rtol=0)
+
+
+def recorded():
+    if not mock_gpu.IS_ACTIVE:
+        return contextlib.nullcontext([])
+    from mock_gpu import triton_kernels
+
+    return triton_kernels.recorded(spills_of=("forward", "backward"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("name", NAMES)
+def test_output_gradients_and_spills(name, head_size):
+    """Only the mock tells the spills."""
+    mask, by_hand = flex_cases("cuda")[name]
+    blocks = mask.to_block_mask(LENGTH, device="cuda")
+    with recorded() as own:
+        assert_trains(blocks, mask.to_dense(LENGTH, device="cuda", backend="python"), head_size)
+    assert [usage.kernel for usage in own] == ["forward", "backward"] * mock_gpu.IS_ACTIVE
+    if any(usage.spilled_bytes > MORE_SPILLED_BYTES for usage in own):
+        rival = copy.copy(blocks)
+        rival.mask_mod = by_hand
+        with recorded() as theirs, mock_gpu.dry_run():
+            train(flex(rival), head_size)
+        for usage, limit in zip(own, theirs, strict=True):
+            assert usage.spilled_bytes <= limit.spilled_bytes + MORE_SPILLED_BYTES, (own, theirs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("name", ["searched lists", "several tables"])
+def test_the_heaviest_mask_mods_fit_in_shared_memory(name, head_size):
+    cases = flex_cases("cuda")
+    if name == "searched lists":  # no table has a column for keys in any order
+        mask, geometry = (
+            cases["many key_ranges"].mask,
+            {"q_offset": 0, "kv_indices": torch.randperm(LENGTH).cuda()},
+        )
+    else:
+        ids, table = torch.randint(9, (LENGTH,), device="cuda"), torch.rand(9, 9, device="cuda") < 0.7
+        mask, geometry = pm.from_mask_mod(lambda b, h, q, k: table[ids[q], ids[k]]), {}
+        mask = mask & cases["from_dense"].mask | cases["many selected"].mask & ~cases["many key_ranges"].mask
+    assert_trains(mask.to_block_mask(LENGTH, **geometry), mask.to_dense(LENGTH, **geometry), head_size)

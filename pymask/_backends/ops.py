@@ -1,4 +1,4 @@
-"""Registers the kernels as torch.ops.pymask.*. Each op fills outputs that its caller allocated."""
+"""Registers the kernels as torch.ops.pymask.*. Each fills outputs that its caller allocated."""
 
 import functools
 import math
@@ -82,3 +82,11 @@ block_lists = _register(
     "block_lists", ["mixed_counts", "mixed_indices", "full_counts", "full_indices"], "Tensor states"
 )
 tree_ranks = _register("tree_ranks", ["out"], "Tensor parents")
+
+# A copy that Inductor cannot see through. It would otherwise try to compute a table inside a flex kernel.
+_library.define("realize(Tensor table) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+_library.impl(
+    "realize", lambda table: table.clone(memory_format=torch.contiguous_format), "CompositeExplicitAutograd"
+)
+torch.library.register_autograd("pymask::realize", lambda context, gradient: gradient, lib=_library)
+realize = torch.ops.pymask.realize.default

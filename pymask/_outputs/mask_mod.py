@@ -1,7 +1,10 @@
 """The mask_mod of a BlockMask. FlexAttention inlines it in its inner loop, so it must be light.
 
 Whatever depends on one side alone is worked out here, in linear time. Tests of positions are left as
-index arithmetic, and the rest as bounds that a row looks up. Flags are int32, since bools spill on a GPU.
+index arithmetic, and the rest as values that a row or a column looks up.
+
+Triton decides what is light. Each further lookup spills registers, and so does a flag that is not int32.
+A lookup by both row and column must give a byte, since anything wider is prefetched into shared memory.
 """
 
 from collections.abc import Callable
@@ -12,7 +15,7 @@ from torch import Tensor
 
 from .._backends.request import Request
 from .._core import primitives as p
-from .._core.checks import INT64_MAX, INT64_MIN
+from .._core.checks import INT64_MAX, INT64_MIN, ceil_div
 from .._core.expression import AllOf, Branch, ByHead, Not
 from .._core.geometry import Axis, as_column, as_rows
 from .._core.primitives import Lowered, Primitive, Source
@@ -23,12 +26,26 @@ from .scripts import COLUMN, HEAD, ROW, SAMPLE, Script
 
 _MOST_UNROLLED_RANGES = 8
 _MOST_PADDING = 1024
-_LARGEST_INT32_TABLE = 2**24
+# Longer lists become a table of bytes if it is this small, or no larger than they are.
+_SMALL_TABLE = 2**26
+# Triton reads a table's row in vectors if it can see that the row starts at a multiple of this.
+_ROW_ALIGNMENT = 16
 
 
 def mask_mod_for(request: Request, block_rows: int, block_columns: int) -> Callable[..., Tensor]:
     writer = _Writer(request, block_rows, block_columns)
     return writer.script.finish(writer.node(request.lowered()))
+
+
+def _is_causal(node: Lowered) -> bool:
+    """Whether it surely hides every `k > q`."""
+    if isinstance(node, AllOf):
+        return any(_is_causal(part) for part in node.parts)
+    if isinstance(node, Branch):
+        return not isinstance(node, Not) and all(_is_causal(part) for part in node.parts)
+    if isinstance(node, p.Band):
+        return node.on_positions() and node.right is not None and surely(node.right == 0)
+    return isinstance(node, p.Sinks) and node.on_positions()
 
 
 def _planes(values: Tensor) -> Tensor:
@@ -39,17 +56,19 @@ class _Writer:
     def __init__(self, request: Request, block_rows: int, block_columns: int) -> None:
         self.request, self.geometry = request, request.geometry
         self.rows, self.columns, self.device = self.geometry.rows, self.geometry.columns, self.geometry.device
-        self.script = Script(self.geometry.has_values())
+        self.script = Script(self.geometry.mode)
         self.do = self.script.do
         self.blocks = {ROW: min(block_rows, _MOST_PADDING), COLUMN: min(block_columns, _MOST_PADDING)}
         # Indices are int32 in the kernels, and adding a bound to one must not overflow.
         is_long = surely(self.rows.length > 2**29) or surely(self.columns.length > 2**29)
         self.index_type, self.far = (torch.int64, 2**40) if is_long else (torch.int32, 2**30)
 
-    def node(self, node: Lowered) -> int:
+    def node(self, node: Lowered, is_causal: bool = False) -> int:
+        """With `is_causal`, the result matters only where `k <= q`."""
         if not isinstance(node, Branch):
-            return self.test(node)
-        parts = [self.node(part) for part in node.parts]
+            return self.test(node, is_causal)
+        has_causal_part = isinstance(node, AllOf) and _is_causal(node) and self.columns.placing != LISTED
+        parts = [self.node(part, is_causal or has_causal_part) for part in node.parts]
         if isinstance(node, Not):
             return self.do("invert", parts[0])
         if isinstance(node, ByHead):
@@ -68,7 +87,7 @@ class _Writer:
             result = self.do(operation, result, part)
         return result
 
-    def test(self, test: Primitive) -> int:
+    def test(self, test: Primitive, is_causal: bool) -> int:
         if isinstance(test, p.Opaque):
             return self.opaque(test)
         if isinstance(test, p.KeyFlag):
@@ -81,19 +100,17 @@ class _Writer:
         if isinstance(test, p.KeyBelow):
             return self.key_between(test.key, None, as_column(test.limits), per_row=False, below="lt")
         if isinstance(test, p.SameSegment):
-            boundaries = as_rows(test.boundaries).long()
-            passed = count_at_most(boundaries, self.rows.positions(self.device))
-            (low, has_low), (after, has_after) = read(boundaries, passed - 1), read(boundaries, passed)
-            return self.key_between(p.POSITION, *_emptied(low, after - 1, has_low & has_after))
+            return self.same_segment(as_rows(test.boundaries).long(), is_causal)
         if isinstance(test, p.Ancestor):
             return self.ancestor(test)
         if isinstance(test, p.Table):
-            return self.table(test)
+            row = self.block_of(ROW, test.query, test.query_block)
+            return self.byte_at(test.entries, row, self.block_of(COLUMN, test.key, test.key_block))
         if isinstance(test, (p.Ranges, p.Selection)):
             return self.ranges(test)
         assert isinstance(test, p.Comparison)
         is_counted = test.on_positions() and self.rows.placing != LISTED and self.columns.placing != LISTED
-        return self.arithmetic(test) if is_counted else self.looked_up(test)
+        return self.arithmetic(test) if is_counted else self.looked_up(test, is_causal)
 
     # Sides
 
@@ -147,7 +164,7 @@ class _Writer:
 
     def read(self, source: Source, axis: Axis) -> tuple[Tensor, Tensor | None]:
         values, present = source.read(axis, self.device)
-        if source.tensor is not None and axis is self.columns and axis.places is None:
+        if source.tensor is not None and axis.places is None:
             is_covered = surely(axis.offset >= 0) and surely(
                 axis.offset + axis.length <= source.tensor.shape[-1]
             )
@@ -171,58 +188,71 @@ class _Writer:
             sinks = self.key_between(test.key, self.full(0), self.full(test.size - 1), per_row=False)
             return self.do("and_", sinks, diagonal("le", q - k))
         assert isinstance(test, (p.SameChunk, p.UpToChunk, p.SameResidue))
-        # Inductor divides by a constant far quicker. Adding multiples of it keeps both sides above zero.
+        # Adding multiples of the size keeps both sides above zero.
         size = min(test.size, 2**62)
         base = torch.minimum(q, k) // size * size
         operation = "mod" if isinstance(test, p.SameResidue) else "floordiv"
-        divisor = (
-            self.script.constant(int(size))
-            if self.geometry.has_values()
-            else self.script.number(self.full(size))
-        )
+        divisor = self.divisor(size)
         of_key, of_query = (
             self.do(operation, self.do("add", side, self.script.number(first - base)), divisor)
             for side, first in ((COLUMN, k), (ROW, q))
         )
         return self.do("le" if isinstance(test, p.UpToChunk) else "eq", of_key, of_query)
 
-    def looked_up(self, test: p.Comparison) -> int:
-        q, present = self.read(test.query, self.rows)
-        key = test.key
-        low: Tensor | None
-        high: Tensor | None
-        if isinstance(test, p.Band):
-            runs = self.runs_of(test)
-            if runs is not None:
-                own = read(runs, self.rows.positions(self.device))[0]
-                sizes = runs.new_zeros(runs.shape[0], runs.shape[1] + 1)
-                sizes = sizes.scatter_add(1, runs, torch.ones_like(runs)).expand(own.shape[0], -1)
-                after = sizes.cumsum(1).gather(1, own)
-                key, low, high = p.POSITION, after - sizes.gather(1, own), after - 1
-            else:
-                low = None if test.left is None else earlier_by(q, test.left)
-                high = None if test.right is None else later_by(q, test.right)
-        elif isinstance(test, p.Sinks):
-            low, high = torch.zeros_like(q), q.clamp(max=test.size - 1)
-        elif isinstance(test, p.SameGroup):
-            low, high = q.clamp(min=0), q
-        else:
-            assert isinstance(test, (p.SameChunk, p.UpToChunk, p.SameResidue))
-            k, has_key = self.read(key, self.columns)
-            is_residue = isinstance(test, p.SameResidue)
-            of_query, of_key = (
-                values % test.size if is_residue else values // test.size for values in (q, k)
-            )
-            operation = "le" if isinstance(test, p.UpToChunk) else "eq"
-            holds = self.do(operation, self.along(COLUMN, of_key), self.along(ROW, of_query))
-            flags = [
-                self.is_set(side, has) for side, has in ((ROW, present), (COLUMN, has_key)) if has is not None
-            ]
-            return self.joined("and_", [holds, *flags])
-        if present is not None:
-            low = torch.full_like(q, INT64_MIN) if low is None else low
-            low, high = _emptied(low, torch.full_like(q, INT64_MAX) if high is None else high, present)
-        return self.key_between(key, low, high)
+    def looked_up(self, test: p.Comparison, is_causal: bool) -> int:
+        q, has_query = self.read(test.query, self.rows)
+        runs = self.runs_of(test) if isinstance(test, p.Band) and self.prefers_bounds(is_causal) else None
+        if runs is not None:
+            own = read(runs, self.rows.positions(self.device))[0]
+            sizes = runs.new_zeros(runs.shape[0], runs.shape[1] + 1)
+            sizes = sizes.scatter_add(1, runs, torch.ones_like(runs)).expand(own.shape[0], -1)
+            after = sizes.cumsum(1).gather(1, own)
+            return self.own_document(after - sizes.gather(1, own), after - 1, has_query, is_causal)
+        is_equality = isinstance(test, p.Band) and surely(test.left == 0) and surely(test.right == 0)
+        operation = "le" if isinstance(test, p.UpToChunk) else "eq"
+        if isinstance(test, p.Band) and test.left is None and test.right is not None:
+            q, operation = later_by(q, test.right), "le"
+        elif isinstance(test, (p.Band, p.Sinks)) and not is_equality:
+            return self.key_between(test.key, *_bounds(test, q, has_query))
+        k, has_key = self.read(test.key, self.columns)
+        if isinstance(test, p.SameGroup):  # no query's value is a key's unless both are in a group
+            q, k = q.clamp(min=-1), torch.where(k < 0, -2, k)
+        elif isinstance(test, p.SameResidue):
+            q, k = q % test.size, k % test.size
+        elif isinstance(test, (p.SameChunk, p.UpToChunk)):
+            q, k = q // test.size, k // test.size
+        if has_query is not None or has_key is not None:
+            # Ranks keep the order, and leave room for values that fail the test.
+            ascending = torch.cat([q.flatten(), k.flatten()]).sort().values
+            q, k = (torch.searchsorted(ascending, values.contiguous()) for values in (q, k))
+            q = q if has_query is None else torch.where(has_query, q, -1)
+            k = k if has_key is None else torch.where(has_key, k, INT64_MAX)
+        return self.do(operation, self.along(COLUMN, k), self.along(ROW, q))
+
+    def prefers_bounds(self, is_causal: bool) -> bool:
+        """Whether a row should look up its document's bounds, where it could compare ids.
+
+        Flex's FlashAttention 4 backend has a fast path for bounds, from sm_100 on. Triton spills on two.
+        """
+        if is_causal or self.device.type != "cuda":
+            return True
+        return self.geometry.has_values() and torch.cuda.get_device_capability(self.device)[0] >= 10
+
+    def same_segment(self, boundaries: Tensor, is_causal: bool) -> int:
+        passed = count_at_most(boundaries, self.rows.positions(self.device))
+        (first, has_first), (after, has_after) = read(boundaries, passed - 1), read(boundaries, passed)
+        if self.prefers_bounds(is_causal):
+            return self.own_document(first, after - 1, has_first & has_after, is_causal)
+        of_key = count_at_most(boundaries, self.columns.positions(self.device))
+        of_query = torch.where(has_first & has_after, passed, -1)
+        return self.do("eq", self.along(COLUMN, of_key), self.along(ROW, of_query))
+
+    def own_document(self, first: Tensor, last: Tensor, has_document: Tensor | None, is_causal: bool) -> int:
+        """The key lies in the query's own run of positions. A causal one cannot lie past its end."""
+        if has_document is not None:
+            first = torch.where(has_document, first, INT64_MAX)
+            last = torch.where(has_document, last, 0)
+        return self.key_between(p.POSITION, first, None if is_causal else last)
 
     def runs_of(self, test: p.Band) -> Tensor | None:
         """The documents' numbers, from 0 to N, if they are known to be contiguous without a sync."""
@@ -255,31 +285,81 @@ class _Writer:
             self.do("le", rank, self.along(COLUMN, last)),
         )
 
-    def table(self, test: p.Table) -> int:
-        entries = test.entries.to(
-            torch.int32 if surely(test.entries.numel() <= _LARGEST_INT32_TABLE) else torch.uint8
-        )
-        row = test.query.read(self.rows, self.device)[0] // test.query_block * entries.shape[3]
-        column = test.key.read(self.columns, self.device)[0] // test.key_block
-        index = self.do("add", self.along(ROW, row), self.along(COLUMN, column))
-        return self.do("ne", self.script.reader(entries.flatten(2))(index), self.script.constant(0))
+    def block_of(self, side: int, source: Source, size: int) -> int:
+        if source.tensor is None and source.is_by_index():
+            return self.divided(side, size)
+        return self.along(side, source.read(self.axis(side), self.device)[0] // size)
+
+    def divided(self, value: int, size: int) -> int:
+        return value if surely(size == 1) else self.do("floordiv", value, self.divisor(size))
+
+    def divisor(self, size: int) -> int:
+        """Inductor divides by a constant far quicker, but traced code may have a symbol."""
+        if self.geometry.has_values():
+            return self.script.constant(int(size))
+        return self.script.number(self.full(size))
+
+    def byte_at(self, entries: Tensor, row: int, column: int) -> int:
+        """`entries[b, h, row, column] != 0`. Kernels read whole blocks, so it has room for one more."""
+        samples, heads, rows, columns = entries.shape
+        vectors = ceil_div(columns, _ROW_ALIGNMENT)
+        aligned = F.pad(entries.to(torch.uint8), (0, vectors * _ROW_ALIGNMENT - columns)).flatten()
+        spare = self.blocks[ROW] * vectors * _ROW_ALIGNMENT + self.blocks[COLUMN]
+        start = self.do("mul", row, self.script.number(self.full(vectors)))
+        for index, count, pitch in ((SAMPLE, samples, heads * rows * vectors), (HEAD, heads, rows * vectors)):
+            if count > 1:
+                start = self.do("add", start, self.do("mul", index, self.script.number(self.full(pitch))))
+        index = self.do("add", self.do("mul", start, self.script.constant(_ROW_ALIGNMENT)), column)
+        byte = self.script.reader(F.pad(aligned, (0, spare))[None, None])(index)
+        return self.do("ne", byte, self.script.constant(0))
 
     def ranges(self, test: p.Ranges | p.Selection) -> int:
-        key, entry = test.key, torch.arange(self.rows.length, device=self.device)
+        """Each block of rows has a list of ranges, of blocks of keys."""
         if isinstance(test, p.Ranges):
             low, high = torch.broadcast_tensors(test.low.long(), test.high.long())
+            query_block = key_block = 1
         else:
-            high, entry = test.entries.long(), entry // test.query_block
+            high, query_block, key_block = test.entries.long(), test.query_block, test.key_block
             low = high.clamp(min=0)
-            key = p.at_index(key.read(self.columns, self.device)[0] // test.key_block)
+        key, count = test.key, low.shape[3]
+        if count > _MOST_UNROLLED_RANGES and key.is_position() and self.columns.placing != LISTED:
+            blocks = ceil_div(self.columns.length, key_block) + 1
+            samples = low.shape[0] if self.columns.places is None else self.geometry.batch
+            if samples * low.shape[1] * low.shape[2] * blocks <= _SMALL_TABLE + low.numel() * low.itemsize:
+                return self.tabulated(low, high, query_block, key_block, blocks)
+        if isinstance(test, p.Selection):
+            key = p.at_index(key.read(self.columns, self.device)[0] // key_block)
+        entry = torch.arange(self.rows.length, device=self.device) // query_block
+        if count > _MOST_UNROLLED_RANGES:
+            return self.searched(low, high, entry, key)
+        tests = [
+            self.key_between(key, low[:, :, entry, item], high[:, :, entry, item]) for item in range(count)
+        ]
+        return self.joined("or_", tests)
+
+    def tabulated(self, low: Tensor, high: Tensor, query_block: int, key_block: int, blocks: int) -> int:
+        """Marks the ranges in a table of `blocks` columns, from the block of the first key on."""
+        first = self.first(self.columns)
+        first_block = (first // key_block)[:, :, None, None]
+        begin = (low.clamp(-(2**62), 2**62) - first_block).clamp(0, blocks)
+        end = torch.maximum((high.clamp(-(2**62), 2**62) - first_block + 1).clamp(max=blocks), begin)
+        ones = torch.ones_like(begin, dtype=torch.int32)
+        steps = (
+            ones.new_zeros(*begin.shape[:3], blocks + 1)
+            .scatter_add_(3, begin, ones)
+            .scatter_add_(3, end, -ones)
+        )
+        column = COLUMN
+        if not surely(key_block == 1):
+            skipped = first % key_block
+            skipped = self.as_index(skipped) if surely(key_block <= self.far) else skipped
+            column = self.do("add", COLUMN, self.script.number(skipped))
+        is_covered = steps.cumsum_(3)[..., :blocks] != 0
+        return self.byte_at(is_covered, self.divided(ROW, query_block), self.divided(column, key_block))
+
+    def searched(self, low: Tensor, high: Tensor, entry: Tensor, key: Source) -> int:
+        """Searches for the last range that starts by the key. It carries the farthest end so far."""
         count = low.shape[3]
-        if count <= _MOST_UNROLLED_RANGES:
-            tests = [
-                self.key_between(key, low[:, :, entry, item], high[:, :, entry, item])
-                for item in range(count)
-            ]
-            return self.joined("or_", tests)
-        # A binary search for the last range that starts by the key, which carries the farthest end so far.
         levels = (count - 1).bit_length()
         low, order = low.sort(dim=3)
         high = high.gather(3, order).cummax(3).values
@@ -291,7 +371,12 @@ class _Writer:
             step = self.script.constant(2**level)
             moves = self.do("le", lows(self.do("add", found, step)), value)
             found = self.do("add", found, self.do("mul", moves, step))
-        return self.do("and_", self.do("le", lows(found), value), self.do("le", value, highs(found)))
+        holds = self.do("and_", self.do("le", lows(found), value), self.do("le", value, highs(found)))
+        # Triton prefetches no load that reaches the scores only through the address of a byte.
+        identity = self.script.reader(torch.arange(2, dtype=torch.uint8, device=self.device)[None, None])
+        return self.do(
+            "ne", identity(self.do("mul", holds, self.script.constant(1))), self.script.constant(0)
+        )
 
     def opaque(self, test: p.Opaque) -> int:
         arguments, conditions = [], []
@@ -302,6 +387,16 @@ class _Writer:
             arguments.append(self.along(side, values))
             conditions += [] if present is None else [self.is_set(side, present)]
         return self.joined("and_", [self.script.call(test.function, *arguments), *conditions])
+
+
+def _bounds(test: p.Band | p.Sinks, q: Tensor, has_query: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The least and greatest value of a key that each query sees."""
+    if isinstance(test, p.Sinks):
+        low, high = torch.zeros_like(q), q.clamp(max=test.size - 1)
+    else:
+        low = torch.full_like(q, INT64_MIN) if test.left is None else earlier_by(q, test.left)
+        high = torch.full_like(q, INT64_MAX) if test.right is None else later_by(q, test.right)
+    return (low, high) if has_query is None else _emptied(low, high, has_query)
 
 
 def _emptied(low: Tensor, high: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._backends import ops
 from .._compat import mark_static, teach_block_masks_to_move
+from .._core.tracing import TRACED, Mode, has_values
 
 SAMPLE, HEAD, ROW, COLUMN = range(4)
 
@@ -98,8 +100,8 @@ def _moved(mask_mod: Any, device: Any) -> Any:
 class Script:
     """Writes a script. Each method adds lines, and returns the number of the value that they give."""
 
-    def __init__(self, is_eager: bool) -> None:
-        self._is_eager = is_eager
+    def __init__(self, mode: Mode) -> None:
+        self._mode, self._is_eager = mode, has_values(mode)
         self._lines: list[str] = []
         self._tables: list[Any] = []
 
@@ -139,12 +141,13 @@ class Script:
 
     def _hold(self, table: Tensor, least: int) -> int:
         """Copies it flat, into one of a few sizes, so that new lengths seldom compile anew."""
-        size = count = table.numel()
         if self._is_eager:
-            size = least
+            size, count = least, table.numel()
             while size < count:
                 size *= 8 if size < 2**21 else 2
-        flat = table.new_zeros(size)
-        flat[:count] = table.flatten()
+            flat = table.new_zeros(size)
+            flat[:count] = table.flatten()
+        else:
+            flat = ops.realize(table.flatten()) if self._mode is TRACED else table.flatten().clone()
         self._tables.append(flat)
         return len(self._tables) - 1
