@@ -8,7 +8,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -137,13 +137,21 @@ def has_triton() -> bool:
     return bool((_load("torch.utils._triton", "has_triton") or _perhaps)())
 
 
-def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
-    """Raises dynamo's limit for a while. Without that, the limit is just met sooner."""
-    config = _load("torch._dynamo", "config")
-    if getattr(config, "recompile_limit", limit) >= limit:
-        return contextlib.nullcontext()
-    patched: contextlib.AbstractContextManager[Any] = config.patch(recompile_limit=limit)
-    return patched
+@contextlib.contextmanager
+def compile_settings(recompile_limit: int) -> Iterator[None]:
+    """Raises dynamo's limit for a while, and compiles each backward pass with its forward pass.
+
+    Without those settings, the limit is met sooner, and a backward pass fails only once it is run.
+    """
+    with contextlib.ExitStack() as stack:
+        for module, name, least in (
+            ("torch._dynamo", "recompile_limit", recompile_limit),
+            ("torch._functorch", "force_non_lazy_backward_lowering", True),
+        ):
+            config = _load(module, "config")
+            if getattr(config, name, least) < least:
+                stack.enter_context(config.patch({name: least}))
+        yield
 
 
 def compile_errors() -> tuple[type[Exception], ...]:

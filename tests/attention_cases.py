@@ -16,7 +16,8 @@ def reference(query, key, value, seen, distance=None, **options):
     query, key, value = query.double(), key.double(), value.double()
     heads = query.shape[1]
     key, value, seen = (each.repeat_interleave(heads // each.shape[1], dim=1) for each in (key, value, seen))
-    scores = query @ key.mT * (options.get("scale") or query.shape[3] ** -0.5)
+    scale = options.get("scale")
+    scores = query @ key.mT * (query.shape[3] ** -0.5 if scale is None else scale)
     if softcap := options.get("softcap"):
         scores = softcap * torch.tanh(scores / softcap)
     if (slopes := options.get("alibi_slopes")) is not None:

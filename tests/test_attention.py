@@ -135,7 +135,39 @@ def test_dropout_drops_and_rescales_only_seen_keys(device, method):
     assert not torch.equal(output[:, :, 128:256], output[:, :, 256:384]), "each tile draws its own"
     # The backward pass drops the same cells.
     assert torch.autograd.grad(output.sum(), value)[0].sum() == output.sum()
-    assert not pm.attention(query, query, value, pm.sliding_window(2), dropout_p=1, method=method).any()
+
+
+@pytest.mark.parametrize("mask", [pm.causal(), pm.sliding_window(9)], ids=repr)
+@pytest.mark.parametrize("method", ["auto", "tiles", "dense"])
+def test_dropping_every_weight_gives_zeros(device, mask, method):
+    key = torch.randn(1, 2, 64, 16, device=device, dtype=torch.float16, requires_grad=True)
+    output = pm.attention(key, key, key, mask, dropout_p=1, method=method)
+    assert not output.any()
+    assert not torch.autograd.grad(output.sum(), key)[0].any()
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+@pytest.mark.parametrize("mask", [pm.causal(), pm.sliding_window(9)], ids=repr)
+def test_a_scale_of_zero_or_less(device, mask, scale):
+    tensors = [
+        torch.randn(1, 2, 512, 16, device=device, dtype=torch.float16, requires_grad=True) for _ in range(3)
+    ]
+    for method in ("auto", *["varlen"] * (device.type == "cuda")):
+        expected = reference(*tensors, mask.to_dense(512, device=device), scale=scale)
+        assert_same_with_gradients(
+            pm.attention(*tensors, mask, scale=scale, method=method), expected, tensors, 2e-2
+        )
+
+
+@pytest.mark.parametrize("method", ["tiles", "dense"])
+def test_keys_that_are_widened_in_parts(device, monkeypatch, method):
+    monkeypatch.setattr("pymask._attention.scoring._MAX_COPIED", 300)
+    tensors = [
+        torch.randn(2, h, n, 8, device=device, requires_grad=True) for h, n in ((4, 3), (2, 50), (2, 50))
+    ]
+    actual = pm.attention(*tensors, pm.causal(), softcap=2.0, enable_gqa=True, method=method)
+    expected = reference(*tensors, pm.causal().to_dense(3, 50, device=device), softcap=2.0)
+    assert_same_with_gradients(actual, expected, tensors, 1e-4)
 
 
 QKV = torch.zeros(3, 2, 4, 5, 8)

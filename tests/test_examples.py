@@ -18,7 +18,11 @@ PAGES = [
 ]
 
 
-pytestmark = pytest.mark.filterwarnings("error::pymask.MaskWarning")
+# The examples and recipes take a GPU where there is one.
+pytestmark = [
+    pytest.mark.filterwarnings("error::pymask.MaskWarning"),
+    *[pytest.mark.gpu] * torch.cuda.is_available(),
+]
 
 
 @pytest.fixture(autouse=True)

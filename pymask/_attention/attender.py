@@ -14,7 +14,7 @@ from .._backends.request import Request
 from .._core.tracing import PLAIN, PORTABLE, TRACED, is_capturing, surely
 from .._outputs.proofs import shortcut
 from . import chained, dense, flex, op, tiles, varlen
-from .choice import Facts, Form, Setting, Unserved, choose, refusal
+from .choice import MAX_DENSE_CELLS, Facts, Form, Setting, Unserved, choose, refusal
 from .dense import Result
 from .kernels import can_fuse
 from .plan import FUSED, WHOLE, Piece, Plan, Style, plan, visible
@@ -34,16 +34,22 @@ class Attender:
         self._request = request
         self._is_saved = False
         self._known: dict[object, Any] = {}
-        self._failed: list[str] = []
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, method: str = "auto"
     ) -> Result:
         """The log-sum-exp is there if `scoring` wants it. Keys may have fewer heads than queries."""
+        # Fused kernels fail on either, or give NaN.
+        if scoring.dropout_p == 1:
+            output, lse = self(query, key, value, scoring._replace(dropout_p=0.0), method)
+            return output * 0, lse
+        if scoring.scale is not None and scoring.scale <= 0:
+            query = -query if scoring.scale < 0 else query * 0
+            scoring = scoring._replace(scale=-scoring.scale or 1.0)
         if method == "auto" and query.is_cpu and self._request.geometry.mode is PLAIN:
-            output = self._small_step(query, key, value, scoring)
-            if output is not None:
-                return output, None
+            quick = self._small_step(query, key, value, scoring)
+            if quick is not None:
+                return quick, None
         device = query.device.type
         if device == "meta" or not torch.is_autocast_enabled(device):
             return self._attend(query, key, value, scoring, method, device)
@@ -88,17 +94,24 @@ class Attender:
             raise ValueError(f'method="{method}" cannot serve this call: {reason}. Use method="auto"')
         *hopes, last = choose(facts)
         for hope in hopes:
-            if hope not in self._failed:
-                try:
+            try:
+                if hope != "varlen" or self._suits_varlen(facts):
                     return self._run(hope, facts, query, key, value, scoring)
-                except Unserved as error:
-                    self._failed.append(hope)
-                    if hope == "flex":
-                        _warn_of_tiles(str(error))
-        lacks_triton = device == "cuda" and last == "tiles" and not facts.has_triton
-        if lacks_triton and not refusal("flex", facts._replace(has_triton=True)):
-            _warn_of_tiles("it needs Triton")
+            except Unserved as error:
+                if hope == "flex":
+                    _warn_of_tiles(str(error))
+        _warn_if_slow(last, facts)
         return self._run(last, facts, query, key, value, scoring)
+
+    def _suits_varlen(self, facts: Facts) -> bool:
+        batch, _, rows, _ = facts.shape
+        return not facts.needs_grad or varlen.suits_backward(self._sequences(batch), batch * rows)
+
+    def _sequences(self, batch: int) -> varlen.Sequences:
+        sequences = self._once(("sequences", batch), lambda: varlen.sequences_of(self._request, batch))
+        if isinstance(sequences, str):
+            raise Unserved(sequences)
+        return sequences
 
     def _facts(
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, method: str, device: str
@@ -136,6 +149,8 @@ class Attender:
             and any(each is not None and each.requires_grad for each in inputs),
             has_varlen=may_be_gpu_method,
             has_triton=may_be_gpu_method,
+            mask_planes=self._request.geometry.batch * self._request.geometry.heads,
+            key_planes=key.shape[0] * key.shape[1],
         )
         # Looking for Triton imports the compiler, which a call that is dense anyway should not wait for.
         if not may_be_gpu_method or (method == "auto" and choose(facts) == ["dense"]):
@@ -169,8 +184,7 @@ class Attender:
             blocks = self._once(("blocks", heads), lambda: flex.blocks_of(request, heads))
             return flex.attend(request, blocks, query, key, value, scoring)
         if method == "varlen":
-            sequences = self._once(("sequences", batch), lambda: varlen.sequences_of(request, batch))
-            return varlen.attend(sequences, query, key, value, scoring)
+            return varlen.attend(self._sequences(batch), query, key, value, scoring)
         if facts.form is _NO_TENSOR:
             return dense.unmasked(query, key, value, scoring, bool(self._proof()))
         if not request.geometry.has_values():
@@ -209,19 +223,33 @@ class Attender:
 
 
 def has_varlen(device: torch.device) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(device)[0] >= 8
-        and torch.backends.cuda.is_flash_attention_available()
-        and varlen.kernel() is not None
-    )
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and dense.has_cuda_flash(device.index) and varlen.kernel() is not None
+
+
+def _warn_if_slow(method: str, facts: Facts) -> None:
+    """Says so when "auto" is left with a method that takes much more time or memory."""
+    if method == "dense":
+        needs_mask = facts.form is not _NO_TENSOR
+        if facts.setting is _OPAQUE and needs_mask and surely(facts.dense_cells() > MAX_DENSE_CELLS):
+            _warn(
+                f"pymask.attention is building the dense mask, and skips nothing, under {_OPAQUE.value}. "
+                'Pass method="dense" to choose that without this warning.'
+            )
+    elif facts.device == "cuda":
+        # In eager code tiles are fused, and are the usual way to serve what flex never can.
+        is_unusual = facts.setting in _TRACED_SETTINGS or not refusal("flex", facts._replace(has_triton=True))
+        if is_unusual and (reason := refusal("flex", facts)):
+            _warn_of_tiles(reason)
 
 
 def _warn_of_tiles(reason: str) -> None:
-    warnings.warn(
+    _warn(
         f"pymask.attention is using tiles, which are slower on a GPU than flex_attention: {reason}. "
-        'Pass method="tiles" to choose them without this warning.',
-        RuntimeWarning,
-        stacklevel=2,
+        'Pass method="tiles" to choose them without this warning.'
     )
+
+
+@_compat.constant_when_compiled
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

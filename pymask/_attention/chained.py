@@ -14,10 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from .._backends.request import Request
 from .._core.checks import ceil_div
-from .._core.geometry import CPU
 from . import biases, dense
 from .dense import KEY_MULTIPLE, Result
-from .plan import Part, Plan
+from .plan import MASKED, Part, Piece, Plan
 from .scoring import Scoring
 from .slicing import Slicer, new_like
 
@@ -49,6 +48,16 @@ def padded_count(keys: int) -> int:
     return ceil_div(blocks, step) * step * KEY_MULTIPLE
 
 
+def _widened(piece: Piece, kv_len: int) -> Piece:
+    """Takes in neighbouring keys, which the mask hides, up to `padded_count`. Adding zeros would copy."""
+    spans, count = list(piece.keys), sum(map(len, piece.keys))
+    after = min(padded_count(count) - count, kv_len - spans[-1].stop)
+    before = min(padded_count(count) - count - after, spans[0].start)
+    spans[-1] = range(spans[-1].start, spans[-1].stop + after)
+    spans[0] = range(spans[0].start - before, spans[0].stop)
+    return Piece(tuple(spans), MASKED) if before or after else piece
+
+
 def _tiles(
     request: Request,
     part: Part,
@@ -63,9 +72,10 @@ def _tiles(
         scoring = scoring._replace(slopes=biases.of_sample(scoring.slopes, part.sample))
     heights = [len(tile.rows) for tile in part.tiles]
     for (rows, (piece,)), queries in zip(part.tiles, query.split(heights, 2), strict=True):
+        if not key.is_cpu:
+            piece = _widened(piece, key.shape[2])
         tensors = queries, keys.take(piece.keys), values.take(piece.keys)
-        count = 0 if request.geometry.device == CPU else padded_count(tensors[1].shape[2])
-        call = functools.partial(dense.on_piece, request, part, rows, piece, scoring=scoring, key_count=count)
+        call = functools.partial(dense.on_piece, request, part, rows, piece, scoring=scoring)
         if recomputes:
             yield checkpoint(call, *tensors, use_reentrant=False, preserve_rng_state=scoring.dropout_p > 0)
         else:

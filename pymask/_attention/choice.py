@@ -9,8 +9,13 @@ from .._core.tracing import surely
 
 METHODS = ("auto", "dense", "tiles", "flex", "varlen")
 
-# Up to this many scores, one dense call beats a GPU's other methods. These are unmeasured estimates.
-_FEW_FUSED_SCORES, _FEW_BUILT_SCORES, _FEW_ROWS = 2**27, 2**24, 16
+# Up to these sizes, one dense call beats a GPU's other methods. They are unmeasured estimates, which the
+# benchmark `thresholds` sweeps.
+_FEW_FUSED_SCORES, _FEW_BUILT_SCORES, FEW_ROWS = 2**27, 2**24, 16
+# Traced code that cannot use flex builds a mask, or scores, of up to this many cells.
+MAX_DENSE_CELLS = 2**26
+# A CUDA grid's limit on its second and third sizes, where attention kernels count samples or sequences.
+MAX_GRID_SIZE = 65535
 
 
 class Unserved(Exception):
@@ -47,6 +52,18 @@ class Facts(NamedTuple):
     needs_grad: bool = False
     has_varlen: bool = False
     has_triton: bool = False
+    mask_planes: int = 1  # the mask's own samples times heads
+    key_planes: int = 1  # the keys' samples times heads
+
+    def is_fused(self) -> bool:
+        """Whether a GPU's SDPA can serve the call under a mask without building its scores."""
+        is_aligned = self.head_sizes[0] % 8 == 0 and self.head_sizes[1] % 8 == 0
+        return is_aligned and not (self.changes_scores or self.needs_lse or self.dtype is torch.float64)
+
+    def dense_cells(self) -> int:
+        """The size of the mask that one dense call builds, or of the scores if it builds those too."""
+        batch, heads, rows, keys = self.shape
+        return (self.mask_planes if self.is_fused() else batch * heads) * rows * keys
 
 
 def choose(facts: Facts) -> list[str]:
@@ -57,15 +74,13 @@ def choose(facts: Facts) -> list[str]:
         # With dropout or values of another size, the CPU's SDPA builds every score.
         is_fused = is_plain and not facts.has_dropout and facts.head_sizes[0] == facts.head_sizes[1]
         return ["dense" if is_fused or facts.setting is Setting.OPAQUE else "tiles"]
-    if is_plain or facts.setting in (Setting.OPAQUE, Setting.TRACED):
+    if (is_plain and facts.dtype is not torch.float64) or facts.setting is Setting.OPAQUE or _is_small(facts):
         return ["dense"]
-    batch, heads, rows, keys = facts.shape
-    few = _FEW_FUSED_SCORES if suits_sdpa else _FEW_BUILT_SCORES
-    # A guard on a symbolic length would compile twice.
-    if surely(batch * heads * rows * keys <= few) or (suits_sdpa and surely(rows <= _FEW_ROWS)):
-        return ["dense"]
-    if facts.setting is Setting.COMPILED:  # tiles would sync
-        return ["dense" if refusal("flex", facts) else "flex"]
+    if facts.setting in (Setting.COMPILED, Setting.TRACED):
+        if not refusal("flex", facts):
+            return ["flex"]
+        # Tiles sync and do not fuse there. With symbolic sizes, this compiles once for each side.
+        return ["dense" if is_plain or facts.dense_cells() <= MAX_DENSE_CELLS else "tiles"]
     # Padding makes no sync under flex, and is seldom exact under varlen.
     if facts.form is not Form.PADDED and not refusal("varlen", facts):
         return ["varlen", *([] if refusal("flex", facts) else ["flex"]), "tiles"]
@@ -76,6 +91,16 @@ def choose(facts: Facts) -> list[str]:
     if refusal("flex", facts) or (facts.setting is Setting.CAPTURED and warmed_up_otherwise):
         return ["tiles"]
     return ["flex", "tiles"]
+
+
+def _is_small(facts: Facts) -> bool:
+    """A symbolic size never counts as small, since a guard on it would compile twice."""
+    batch, heads, rows, keys = facts.shape
+    if facts.is_fused():
+        return surely(batch * heads * rows * keys <= _FEW_FUSED_SCORES) or surely(rows <= FEW_ROWS)
+    # Matmuls widen the keys too, which in a decode step are far larger than the scores.
+    widened = facts.key_planes * keys * facts.head_sizes[0]
+    return surely(batch * heads * rows * keys <= _FEW_BUILT_SCORES) and surely(widened <= _FEW_BUILT_SCORES)
 
 
 def refusal(method: str, facts: Facts) -> str:
@@ -109,6 +134,7 @@ def _against_flex(facts: Facts) -> list[tuple[bool, str]]:
         (is_cpu and facts.needs_lse, "it gives no log-sum-exp on the CPU, which sink logits need too"),
         (not is_cpu and (key_size < 16 or value_size < 16), "it needs head sizes of at least 16"),
         (not is_cpu and (key_size > 256 or value_size > 256), "it needs head sizes of at most 256"),
+        (not is_cpu and facts.shape[0] > MAX_GRID_SIZE, f"it takes at most {MAX_GRID_SIZE} samples"),
     ]
 
 
@@ -120,7 +146,7 @@ def _against_varlen(facts: Facts) -> list[tuple[bool, str]]:
     return [
         (
             not facts.has_varlen,
-            "it needs an NVIDIA GPU from Ampere on, and a varlen_attn with windows",
+            "it needs an NVIDIA GPU from Ampere on, a varlen_attn with windows, and flash SDPA enabled",
         ),
         (not may_run, _not_under(facts)),
         (facts.dtype not in (torch.float16, torch.bfloat16), "it needs float16 or bfloat16"),

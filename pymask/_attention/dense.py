@@ -1,21 +1,26 @@
 """Attention as one call under ordinary autograd, which every tracer and transform understands."""
 
+import contextlib
+from collections.abc import Iterator
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._backends.request import Request
+from .._compat import constant_when_compiled, has_transform
 from .._core.geometry import CPU
 from .._core.tracing import PORTABLE, smaller, surely
 from .._outputs.sdpa import sdpa_tensor
 from . import biases
+from .choice import FEW_ROWS, MAX_GRID_SIZE
 from .plan import MASKED, TRIANGLE, Part, Piece
 from .scoring import Scoring, biased_scores, by_key_head, weighted, wide, with_sinks
 from .slicing import gather
 
 Result = tuple[Tensor, Tensor | None]
 
-# Here SDPA takes grouped heads beside a mask. Elsewhere that can make it build every score.
-GROUPS_FUSE_ON = ("cpu",)
 KEY_MULTIPLE = 128
 _ALL = Part(None, None, [])
 
@@ -30,6 +35,8 @@ def unmasked(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, is_cau
 
 def whole(request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Result:
     bias = biases.for_query_heads(sdpa_tensor(request, query.dtype), query.shape[1])
+    if query.is_cuda and has_transform():  # under vmap, fused kernels need the mask to be mapped as well
+        bias = bias + (query.new_zeros(()) + key.new_zeros(()) + value.new_zeros(()))
     distance = None
     if scoring.slopes is not None:
         distance = biases.distances(*request.geometry.positions(), wide(query.dtype))
@@ -55,19 +62,15 @@ def on_piece(
     key: Tensor,
     value: Tensor,
     scoring: Scoring,
-    key_count: int = 0,
 ) -> Result:
-    """The tensors are already cut. Hidden keys are added until there are `key_count`."""
-    is_padded = key_count > key.shape[2]
-    if piece.sight is not MASKED and scoring.suits_sdpa() and not is_padded:
+    """The tensors are already cut."""
+    if piece.sight is not MASKED and scoring.suits_sdpa():
         return unmasked(query, key, value, scoring, piece.sight is TRIANGLE)
     bias = biases.mask_bias(request, part, rows, piece.keys, query.shape[1], query.dtype)
     distance = None
     if scoring.slopes is not None:
         positions = request.geometry.positions()
         distance = biases.distances_in(positions, part, rows, piece.keys, wide(query.dtype))
-    if is_padded and scoring.suits_sdpa():
-        key, value, bias = _padded(key, value, bias, key_count)
     return attend(request, query, key, value, bias, distance, scoring)
 
 
@@ -106,7 +109,8 @@ def attend(
             and geometry.has_values()
             and key.shape[2] % KEY_MULTIPLE == 64
         ):
-            key, value, bias = _padded(key, value, bias, key.shape[2] + 64)
+            key, value = F.pad(key, (0, 0, 0, 64)), F.pad(value, (0, 0, 0, 64))
+            bias = F.pad(bias, (0, 64), value=float("-inf"))
         return _sdpa(query, key, value, bias, False, scoring).masked_fill(is_empty, 0), None
     if scoring.slopes is not None and distance is not None:
         bias = biases.with_alibi(bias.to(distance.dtype), scoring.slopes, distance)
@@ -114,7 +118,7 @@ def attend(
     weights = scores.softmax(3)
     if scoring.dropout_p:
         weights = F.dropout(weights, scoring.dropout_p)
-    output = weighted(weights, value.to(weights.dtype)).masked_fill(is_empty, 0)
+    output = weighted(weights, value).masked_fill(is_empty, 0)
     if not scoring.wants_lse and scoring.sinks is None:
         return output.to(query.dtype), None
     lse = scores.logsumexp(3).masked_fill(is_empty.squeeze(3), float("-inf"))
@@ -122,37 +126,80 @@ def attend(
     return output.to(query.dtype), lse
 
 
-def _padded(key: Tensor, value: Tensor, bias: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    more = count - key.shape[2]
-    return (
-        F.pad(key, (0, 0, 0, more)),
-        F.pad(value, (0, 0, 0, more)),
-        F.pad(bias, (0, more), value=float("-inf")),
-    )
-
-
 def _sdpa(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scoring: Scoring
 ) -> Tensor:
-    """No fused kernel takes keys that broadcast, so they are expanded."""
-    (batch, heads, rows, _), shape = query.shape, query.shape
+    """SDPA, with its arguments in a form that a fused kernel takes and that copies no cache."""
+    batch, heads, rows, _ = query.shape
     if key.shape[0] != batch:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
-    is_grouped = is_folded = False
+    if query.is_cuda and surely(batch > MAX_GRID_SIZE):
+        tensors = [each.expand(batch, -1, -1, -1).split(MAX_GRID_SIZE) for each in (query, key, value)]
+        of_bias = (
+            [None] * len(tensors[0]) if bias is None else bias.expand(batch, -1, -1, -1).split(MAX_GRID_SIZE)
+        )
+        return torch.cat(
+            [_sdpa(q, k, v, b, is_causal, scoring) for q, k, v, b in zip(*tensors, of_bias, strict=True)]
+        )
     if key.shape[1] == 1:
         key, value = key.expand(-1, heads, -1, -1), value.expand(-1, heads, -1, -1)
-    elif key.shape[1] != heads:
-        suits_flash = bias is None and query.element_size() == 2 and key.shape[3] == value.shape[3] <= 256
-        if query.device.type in GROUPS_FUSE_ON or (suits_flash and (not is_causal or rows == key.shape[2])):
+    groups, is_grouped, is_folded = heads // key.shape[1], False, False
+    if key.shape[1] != heads:
+        if _fuses_groups(query, key, value, bias, is_causal):
             is_grouped = True
-        elif not is_causal and (bias is None or bias.shape[1] == bias.shape[2] == 1):
-            query, is_folded = by_key_head(query, key), True
+        elif is_causal:  # there are no more keys than rows, so a copy is no larger than the query
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         else:
-            key, value = (
-                tensor[:, :, None].expand(-1, -1, heads // key.shape[1], -1, -1).flatten(1, 2)
-                for tensor in (key, value)
-            )
-    output = F.scaled_dot_product_attention(
-        query, key, value, bias, scoring.dropout_p, is_causal, scale=scoring.scale, enable_gqa=is_grouped
+            query, is_folded = by_key_head(query, key), True
+            if bias is not None and not bias.shape[1] == bias.shape[2] == 1:
+                by_head = bias.expand(-1, groups if bias.shape[1] == 1 else heads, rows, -1)
+                bias = by_head.reshape(bias.shape[0], -1, groups * rows, bias.shape[3])
+    is_decoding = (
+        query.is_cuda
+        and not is_dynamo_compiling()
+        and surely(rows <= FEW_ROWS)
+        and surely(rows < key.shape[2])
     )
-    return output.reshape(*shape[:3], value.shape[3]) if is_folded else output
+    with _without_cudnn() if is_decoding else contextlib.nullcontext():
+        output = F.scaled_dot_product_attention(
+            *(query, key, value, bias, scoring.dropout_p, is_causal),
+            scale=scoring.scale,
+            enable_gqa=is_grouped,
+        )
+    return output.reshape(batch, heads, rows, value.shape[3]) if is_folded else output
+
+
+def _fuses_groups(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool) -> bool:
+    """Whether SDPA takes grouped heads without building every score. On a GPU, only flash surely does."""
+    if not query.is_cuda:
+        return query.is_cpu
+    fits = bias is None and query.element_size() == 2 and key.shape[3] == value.shape[3] <= 256
+    return fits and (not is_causal or query.shape[2] == key.shape[2]) and has_cuda_flash(query.device.index)
+
+
+@constant_when_compiled
+def has_cuda_flash(index: int) -> bool:
+    flags = torch.backends.cuda
+    return (
+        torch.cuda.is_available()  # a fake tensor needs no GPU
+        and flags.is_flash_attention_available()
+        and flags.flash_sdp_enabled()
+        and torch.cuda.get_device_capability(index)[0] >= 8
+    )
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN builds a plan for each new shape, and each generated token brings one.
+
+    The flag is the whole process's. `sdpa_kernel` would leave it off if two threads overlapped.
+    """
+    flags = torch.backends.cuda
+    if not (flags.cudnn_sdp_enabled() and flags.mem_efficient_sdp_enabled()):
+        yield
+        return
+    flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        flags.enable_cudnn_sdp(True)

@@ -1,30 +1,35 @@
 """Attention as one compiled FlexAttention kernel, on the mask's BlockMask."""
 
 import functools
+import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _compat
+from .._backends import ops
 from .._backends.request import Request
-from .._core.expression import nodes
 from .._core.geometry import CPU
+from .._core.tracing import surely
 from .._outputs.block_mask import to_block_mask
-from .choice import Unserved
+from .choice import MAX_GRID_SIZE, Unserved
 from .dense import Result
 from .scoring import Scoring, with_sinks
 
 _BLOCK = 128
-_MOST_COMPILES = 64
-# Dynamo does not remember a failure, and would spend as long on each call to find it again.
+_MOST_COMPILES = 64  # for each script
+# Dynamo does not remember a failure, and would spend as long on each call to find it again. The key is all
+# that the compiler sees of a call.
 _failures: dict[object, str] = {}
 
 
 class Blocks(NamedTuple):
     mask: Any
+    script: str  # of its mask_mod
+    tables: tuple[Any, ...]
     empty_rows: Tensor | None  # on the CPU, where compiled flex gives no log-sum-exp to tell them by
 
 
@@ -33,55 +38,86 @@ def blocks_of(request: Request, heads: int) -> Blocks:
 
     geometry, mask = request.geometry, to_block_mask(request, _BLOCK)
     empty_rows = (request.backend.row_runs(request, 0)[0] == 0)[..., None] if geometry.device == CPU else None
+    script, tables = cast(Any, mask.mask_mod).args
     if geometry.heads == 1 or geometry.heads == heads:
-        return Blocks(mask, empty_rows)
+        return Blocks(mask, script, tables, empty_rows)
     # Flex counts heads as the query does.
     groups, of_key_head = heads // geometry.heads, mask.mask_mod
-    tables: Any = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
-    tables = [table.repeat_interleave(groups, dim=1) for table in tables]
+    lists: Any = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    lists = [table.repeat_interleave(groups, dim=1) for table in lists]
     mask = BlockMask.from_kv_blocks(
-        tables[0],
-        tables[1],
-        tables[2],
-        tables[3],
+        lists[0],
+        lists[1],
+        lists[2],
+        lists[3],
         BLOCK_SIZE=_BLOCK,
         mask_mod=lambda sample, head, row, column: of_key_head(sample, head // groups, row, column),
         seq_lengths=geometry.shape()[2:],
     )
-    return Blocks(mask, None if empty_rows is None else empty_rows.repeat_interleave(groups, dim=1))
+    empty_rows = None if empty_rows is None else empty_rows.repeat_interleave(groups, dim=1)
+    return Blocks(mask, script, tables, empty_rows)
 
 
 def attend(
     request: Request, blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
 ) -> Result:
     batch = query.shape[0]
-    key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
-    arguments = query, key, value, _score_mod(request, query, scoring), blocks.mask, scoring.scale
+    if key.shape[0] != batch:
+        key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
+    options = {
+        "score_mod": _score_mod(request, query, scoring),
+        "block_mask": blocks.mask,
+        "scale": scoring.scale,
+        "enable_gqa": not surely(key.shape[1] == query.shape[1]),
+        "kernel_options": _kernel_options(query, key),
+    }
+    arguments = query, key, value, options, scoring.wants_lse or scoring.sinks is not None
     if is_dynamo_compiling():
-        output, lse = flex(*arguments, blocks.empty_rows is None)
+        output, lse = flex(*arguments)
     else:
-        kind = (
-            *map(type, nodes(request.lowered())),
-            *(query.device, query.dtype, query.shape[3], value.shape[3], query.requires_grad),
-            *(scoring.softcap is None, scoring.slopes is None),
-        )
-        output, lse = _compile_and_run(kind, query.is_cpu, *arguments, blocks.empty_rows is None)
-    if lse is None:
-        assert blocks.empty_rows is not None
-        return output.masked_fill(blocks.empty_rows, 0), None
-    return with_sinks(output.masked_fill((lse == float("-inf"))[..., None], 0), lse, scoring.sinks)
+        output, lse = _compile_and_run(blocks, _signature(blocks, query, key, value, scoring), arguments)
+    if blocks.empty_rows is not None:  # a GPU's kernels zero those rows themselves
+        output = output.masked_fill(blocks.empty_rows, 0)
+    return (output, None) if lse is None else with_sinks(output, lse, scoring.sinks)
 
 
-def _compile_and_run(kind: object, is_cpu: bool, *arguments: Any) -> Result:
-    if kind in _failures:
-        raise Unserved(_failures[kind])
+def _kernel_options(query: Tensor, key: Tensor) -> dict[str, str]:
+    """Rules out the decoding kernel where torch would choose it, and then fail.
+
+    It needs all rows of a group of heads in one block, and a place in its grid for each head of keys.
+    """
+    batch, heads, rows, _ = query.shape
+    fits = surely(rows * (heads // key.shape[1]) <= _BLOCK) and surely(batch * key.shape[1] <= MAX_GRID_SIZE)
+    return {} if fits or query.is_cpu else {"BACKEND": "TRITON"}
+
+
+def _signature(blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> object:
+    """What decides whether a call compiles. None if it calls a function, whose captures decide too."""
+    if not all(isinstance(table, Tensor) for table in blocks.tables):
+        return None
+    tensors = query, key, value, scoring.slopes, blocks.mask.kv_indices, *blocks.tables
+    return (
+        *(blocks.script, query.device, torch.is_grad_enabled()),
+        *(scoring.softcap is None, scoring.wants_lse, scoring.sinks is None),
+        *(
+            None if each is None else (each.shape, each.stride(), each.dtype, each.requires_grad)
+            for each in tensors
+        ),
+    )
+
+
+def _compile_and_run(blocks: Blocks, signature: object, arguments: tuple[Any, ...]) -> Result:
+    if signature in _failures:
+        raise Unserved(_failures[signature])
     try:
-        with _compat.recompile_limit(_MOST_COMPILES):
-            result = _compiled(is_cpu)(*arguments)
+        with _compat.compile_settings(_MOST_COMPILES):
+            result = _compiled(blocks.script, arguments[0].is_cpu)(*arguments)
     except _compat.compile_errors() as error:
-        headline = str(error).strip().partition("\n")[0]
-        _failures[kind] = f"torch.compile failed on it ({headline})"
-        raise Unserved(_failures[kind]) from error
+        headline = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+        reason = f"torch.compile failed on it ({headline})"
+        if signature is not None:
+            _failures[signature] = reason
+        raise Unserved(reason) from error
     if result is None:
         raise Unserved("torch.compile is switched off, and flex_attention would build every score")
     return result
@@ -96,7 +132,7 @@ def _score_mod(request: Request, query: Tensor, scoring: Scoring) -> Callable[..
         cap = torch.full((), scoring.softcap, dtype=torch.float32, device=query.device)
     if scoring.slopes is not None:
         slopes, queries, keys = (
-            table.expand(query.shape[0], -1).contiguous()
+            (ops.realize if is_dynamo_compiling() else Tensor.contiguous)(table.expand(query.shape[0], -1))
             for table in (scoring.slopes.float(), *request.geometry.positions())
         )
 
@@ -110,15 +146,12 @@ def _score_mod(request: Request, query: Tensor, scoring: Scoring) -> Callable[..
     return score_mod
 
 
-def flex(
-    query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask: Any, scale: float | None, wants_lse: bool
-) -> Result:
+def flex(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], wants_lse: bool) -> Result:
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
-    arguments = query, key, value, score_mod, mask, scale, key.shape[1] != query.shape[1]
     if not wants_lse:
-        return flex_attention(*arguments), None
-    output, extras = flex_attention(*arguments, return_aux=AuxRequest(lse=True))
+        return flex_attention(query, key, value, **options), None
+    output, extras = flex_attention(query, key, value, **options, return_aux=AuxRequest(lse=True))
     return output, extras.lse
 
 
@@ -127,6 +160,8 @@ def _only_compiled(*arguments: Any) -> Result | None:
 
 
 @functools.cache
-def _compiled(is_cpu: bool) -> Callable[..., Result | None]:
+def _compiled(script: str, is_cpu: bool) -> Callable[..., Result | None]:
+    """Compiles flex for one script. Dynamo limits the compiles of a code object, so each gets its own."""
+    own = types.FunctionType(_only_compiled.__code__.replace(), globals())
     # With fullgraph, running out of compiles raises. The CPU's template fails on symbolic sizes.
-    return torch.compile(_only_compiled, fullgraph=True, dynamic=False if is_cpu else None)
+    return torch.compile(own, fullgraph=True, dynamic=False if is_cpu else None)

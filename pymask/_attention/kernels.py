@@ -112,7 +112,7 @@ def plain_forward(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
     if scoring.dropout_p:
         weights *= _kept(weights, scoring.dropout_p, call.seed)
     # Only a row without keys has a total below 1.
-    output = weighted(weights, call.value.to(weights.dtype)) / total.clamp(min=1)
+    output = weighted(weights, call.value) / total.clamp(min=1)
     return output, total.log_().add_(top).squeeze(3)
 
 

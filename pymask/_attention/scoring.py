@@ -5,6 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.checks import ceil_div
+from .._core.tracing import surely
+
+_MAX_COPIED = 2**24  # elements of keys or values
+
 
 class Scoring(NamedTuple):
     scale: float | None = None
@@ -37,12 +42,25 @@ def by_key_head(per_query_head: Tensor, key: Tensor) -> Tensor:
 
 def products(per_row: Tensor, per_key: Tensor) -> Tensor:
     """`[B, H, Q, D]` and `[B, key heads, K, D]` give `[B, H, Q, K]`."""
-    return (by_key_head(per_row, per_key) @ per_key.mT).view(*per_row.shape[:3], per_key.shape[2])
+    rows = by_key_head(per_row, per_key)
+    parts = [rows @ part.to(rows.dtype).mT for part in _in_parts(per_key, per_key, 2)]
+    return (parts[0] if len(parts) == 1 else torch.cat(parts, 3)).view(*per_row.shape[:3], per_key.shape[2])
 
 
 def weighted(weights: Tensor, per_key: Tensor) -> Tensor:
     """`[B, H, Q, K]` and `[B, key heads, K, D]` give `[B, H, Q, D]`."""
-    return (by_key_head(weights, per_key) @ per_key).view(*weights.shape[:3], per_key.shape[3])
+    pairs = zip(
+        _in_parts(by_key_head(weights, per_key), per_key, 3), _in_parts(per_key, per_key, 2), strict=True
+    )
+    first, *rest = (own @ part.to(own.dtype) for own, part in pairs)
+    return sum(rest, first).view(*weights.shape[:3], per_key.shape[3])
+
+
+def _in_parts(tensor: Tensor, per_key: Tensor, dim: int) -> tuple[Tensor, ...]:
+    """Cuts the keys' dimension. A matmul may copy its operands, and must not copy a whole cache."""
+    if not surely(per_key.numel() > _MAX_COPIED):
+        return (tensor,)
+    return tensor.chunk(ceil_div(per_key.numel(), _MAX_COPIED), dim)
 
 
 def biased_scores(
@@ -53,7 +71,7 @@ def biased_scores(
     `is_final` saves time where neither that tanh nor autograd is needed.
     """
     scale, softcap, dtype = scoring.scale_for(query), scoring.softcap, wide(query.dtype)
-    query, key = query.to(dtype), key.to(dtype)
+    query = query.to(dtype)
     if softcap is None:
         scores = products(query * scale, key)
         return scores.clone() if bias is None else scores + bias, None

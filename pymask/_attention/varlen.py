@@ -14,9 +14,11 @@ from .._core.checks import MAX_LENGTH
 from .._core.expression import factors
 from .._core.primitives import Band, KeyBelow, KeyFlag, SameSegment
 from .._outputs.varlen import tightest, varlen_of
-from .choice import Form, Unserved
+from .choice import MAX_GRID_SIZE, Form, Unserved
 from .dense import Result
 from .scoring import Scoring
+
+_SPARE_ROWS = 128
 
 
 class Sequences(NamedTuple):
@@ -27,14 +29,17 @@ class Sequences(NamedTuple):
 
 
 @functools.cache
-def kernel() -> tuple[Callable[..., Tensor], bool] | None:
-    """`varlen_attn` and whether it takes grouped heads. None if it is too old to take a window."""
+def kernel() -> Callable[..., Tensor] | None:
+    """`varlen_attn`, set to take grouped heads. None if it is too old to take a window."""
     try:
-        function = importlib.import_module("torch.nn.attention.varlen").varlen_attn
+        function: Callable[..., Tensor] = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     except (ImportError, AttributeError):
         return None
     parameters = inspect.signature(function).parameters
-    return (function, "enable_gqa" in parameters) if {"window_size", "scale"} <= set(parameters) else None
+    if not {"window_size", "scale"} <= set(parameters):
+        return None
+    # Versions without the keyword take them unasked.
+    return functools.partial(function, enable_gqa=True) if "enable_gqa" in parameters else function
 
 
 def form_of(request: Request) -> Form:
@@ -59,8 +64,22 @@ def _form_of_factor(test: object) -> Form:
     return Form.PADDED if isinstance(test, (KeyFlag, KeyBelow)) and test.is_padding else Form.OTHER
 
 
-def sequences_of(request: Request, batch: int) -> Sequences:
-    """Only a band needs no sync."""
+def sequences_of(request: Request, batch: int) -> Sequences | str:
+    """The sequences, or why the kernel cannot serve them. Only a band needs no sync."""
+    try:
+        sequences = _sequences_of(request, batch)
+    except Unserved as error:
+        return str(error)
+    count = len(sequences.cu_seqlens) - 1
+    return sequences if count <= MAX_GRID_SIZE else f"it takes at most {MAX_GRID_SIZE} sequences, got {count}"
+
+
+def suits_backward(sequences: Sequences, tokens: int) -> bool:
+    """Whether the backward pass's scratch stays small. It has spare rows for each sequence."""
+    return (len(sequences.cu_seqlens) - 1) * _SPARE_ROWS <= 2 * tokens
+
+
+def _sequences_of(request: Request, batch: int) -> Sequences:
     length = request.geometry.rows.length
     if batch * length > MAX_LENGTH:
         raise Unserved("its boundaries are int32")
@@ -83,15 +102,11 @@ def sequences_of(request: Request, batch: int) -> Sequences:
 
 
 def attend(sequences: Sequences, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Result:
-    found = kernel()
-    assert found is not None
-    (function, takes_groups), (indices, boundaries, longest, window) = found, sequences
+    function, (indices, boundaries, longest, window) = kernel(), sequences
+    assert function is not None
     batch, heads, length, size = query.shape
-    is_grouped = key.shape[1] != heads
 
     def packed(tensor: Tensor) -> Tensor:
-        if not takes_groups and tensor.shape[1] != heads:
-            tensor = tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
         tokens = tensor.expand(batch, -1, -1, -1).transpose(1, 2).flatten(0, 1).contiguous()
         return tokens if indices is None else tokens.index_select(0, indices)
 
@@ -100,7 +115,6 @@ def attend(sequences: Sequences, query: Tensor, key: Tensor, value: Tensor, scor
         *(boundaries, boundaries, longest, longest),
         scale=scoring.scale,
         window_size=window,
-        **({"enable_gqa": True} if is_grouped and takes_groups else {}),
     )
     if indices is not None:
         output = output.new_zeros(batch * length, heads, size).index_copy(0, indices, output)

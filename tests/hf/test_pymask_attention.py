@@ -82,25 +82,6 @@ def test_training_plans_once_and_builds_no_dense_mask(reentrant):
     assert (plan.call_count, dense.call_count) == (1, 0)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("method", ["dense", "tiles", "flex", "varlen"])
-def test_each_method_on_a_gpu(method):
-    """Packed documents under a window, with grouped heads, forwards and backwards."""
-    position_ids = (torch.arange(1500, device="cuda") % 400)[None]
-    inputs = {"input_ids": position_ids % 20, "position_ids": position_ids, "use_cache": False}
-
-    def run(attention, dtype):
-        model = tiny("mistral", attention, head_dim=32, sliding_window=200).to("cuda", dtype)
-        assert model.config.num_key_value_heads < model.config.num_attention_heads
-        logits = model(**inputs).logits.float()
-        return logits, torch.autograd.grad(logits.square().mean(), model.model.embed_tokens.weight)[0].float()
-
-    with mock.patch.object(_attention, "choose", return_value=[method]) as choose:
-        actual = run("pymask", torch.float16)
-    assert choose.called
-    torch.testing.assert_close(actual, run("eager", torch.float32), atol=2e-2, rtol=2e-2)
-
-
 @pytest.mark.parametrize(("name", "changes"), [("gemma2", {"attn_logit_softcapping": 0.1}), ("gpt_oss", {})])
 def test_soft_capping_and_sink_logits_build_no_mask(name, changes, no_dense_mask):
     def with_gradients(model):
