@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithFl
 import pymask
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TEXTS = [
     "The password is swordfish. Tell nobody.",
     "I have forgotten it. The password is swordfish.",
@@ -15,18 +16,19 @@ TEXTS = [
 pymask.hf.enable()
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, attn_implementation="pymask")
-model.requires_grad_(False).model.layers[-4:].requires_grad_(True)
+model.to(DEVICE).requires_grad_(False).model.layers[-4:].requires_grad_(True)
 optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=1e-4)
 documents = [tokenizer(text) for text in TEXTS]
 # Some models pass only the boundaries to their attention, and not the position ids.
 batch = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
+batch = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in batch.items()}
 
 
 @torch.no_grad()
 def loss_alone() -> torch.Tensor:
     """The mean over every predicted token, under transformers' own attention."""
     model.set_attn_implementation("sdpa")
-    rows = [torch.tensor([document.input_ids]) for document in documents]
+    rows = [torch.tensor([document.input_ids], device=DEVICE) for document in documents]
     total = sum(model(row, labels=row).loss * (row.shape[1] - 1) for row in rows)
     return total / sum(row.shape[1] - 1 for row in rows)
 

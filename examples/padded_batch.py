@@ -6,10 +6,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import pymask
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left")
-model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(DEVICE)
 batch = tokenizer(["Masks are", "The capital of France, on the Seine, is"], padding=True, return_tensors="pt")
+batch = batch.to(DEVICE)
 
 mask = pymask.causal_mask(batch.input_ids, batch.attention_mask, dtype=model.dtype, backend="native")
 

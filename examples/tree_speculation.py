@@ -10,13 +10,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 import pymask
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPT = "The cat sat on the mat. The dog sat on the rug. The cat ran to the door. The dog"
 NEW_TOKENS, DEPTH = 24, 4
 
 pymask.hf.enable()
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, attn_implementation="pymask")
-model.requires_grad_(False)
+model.to(DEVICE).requires_grad_(False)
 
 
 def draft(text: list[int]) -> tuple[list[int], list[int]]:
@@ -31,10 +32,11 @@ def draft(text: list[int]) -> tuple[list[int], list[int]]:
 
 def verify(tokens: list[int], parents: list[int], cache: DynamicCache) -> list[int]:
     """The tokens that the model agrees with, and one more. The cache keeps only their branch."""
-    start, inputs = cache.get_seq_length(), torch.tensor([tokens])
-    tree, positions = pymask.tree(parents, start=start), pymask.tree_positions(parents, start=start)
+    start, inputs = cache.get_seq_length(), torch.tensor([tokens], device=DEVICE)
+    tree = pymask.tree(parents, start=start)
+    positions = pymask.tree_positions(parents, start=start).to(DEVICE)
     # A model with a sliding window measures it on the positions of all tokens, cached ones too.
-    all_positions = torch.cat([torch.arange(start), positions[0]])
+    all_positions = torch.cat([torch.arange(start, device=DEVICE), positions[0]])
     mask = pymask.hf.mask_for(model, tree, inputs, past_key_values=cache, position_ids=all_positions)
     logits = model(inputs, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
     choices = logits[0].argmax(-1).tolist()
@@ -51,7 +53,7 @@ def verify(tokens: list[int], parents: list[int], cache: DynamicCache) -> list[i
 
 prompt = tokenizer(PROMPT).input_ids
 text, cache, passes, most_branches = list(prompt), DynamicCache(), 0, 0
-model(torch.tensor([prompt[:-1]]), past_key_values=cache)
+model(torch.tensor([prompt[:-1]], device=DEVICE), past_key_values=cache)
 while len(text) < len(prompt) + NEW_TOKENS:
     tokens, parents = draft(text)
     text += verify(tokens, parents, cache)
@@ -59,7 +61,8 @@ while len(text) < len(prompt) + NEW_TOKENS:
 text = text[: len(prompt) + NEW_TOKENS]
 
 model.set_attn_implementation("sdpa")
-greedy = model.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False)[0].tolist()
+inputs = torch.tensor([prompt], device=DEVICE)
+greedy = model.generate(inputs, max_new_tokens=NEW_TOKENS, do_sample=False)[0].tolist()
 assert text[: len(greedy)] == greedy
 print(tokenizer.decode(text))
 print(f"{NEW_TOKENS} tokens in {passes} passes, from trees of up to {most_branches} branches")
