@@ -7,7 +7,7 @@ import sys
 import torch
 import transformers
 
-from . import attention, attention_edges, blocks, dense, functions, models, shapes
+from . import attention, attention_edges, blocks, dense, functions, gpu_methods, models, shapes
 from .report import Report
 
 SUITES = {
@@ -17,6 +17,7 @@ SUITES = {
         *(functions.gym_long, functions.gym_short, functions.unsplit, functions.mask_mods),
         *(shapes.dense_shapes, shapes.growth, shapes.cliffs),
         *(attention.sparse, attention.overhead, attention.scaling, *attention_edges.SUITES),
+        *(gpu_methods.thresholds, gpu_methods.by_hand),
         *(models.mistral, models.without_sdpa, models.pretrained),
     )
 }

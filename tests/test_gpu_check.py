@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ check = SimpleNamespace(**runpy.run_path(str(ROOT / "tools/gpu_check.py")))
 
 @pytest.fixture
 def report(tmp_path):
-    return check.Report(tmp_path / "report.md", {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    return check.Report(tmp_path, ROOT, {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, [])
 
 
 @pytest.mark.parametrize(
@@ -26,11 +27,12 @@ def report(tmp_path):
         ("false", False, "FAILED", 1),
         ("exec sleep 60", False, "RAN OUT OF TIME", 1),
         ("echo '**missed**'; false", True, "missed a target", 0),
-        ("echo Traceback; false", True, "FAILED", 0),
+        ("echo Traceback; false", True, "FAILED", 1),
+        ("echo '**missed**'; kill -SEGV $$", True, "FAILED", 1),
         ("exec sleep 60", True, "RAN OUT OF TIME", 0),
     ],
 )
-def test_only_correctness_decides_the_status(report, script, is_speed, verdict, status):
+def test_a_missed_target_fails_nothing_and_a_crash_does(report, script, is_speed, verdict, status):
     limit = 0.1 if "sleep" in script else 60
     report.run(check.Step("Step", ["sh", "-c", script], is_speed), limit)
     assert report.finish() == status
@@ -45,8 +47,20 @@ def test_a_killed_run_keeps_its_tracebacks(report, tmp_path):
     assert "assert (2 + 2) == 5" in report.path.read_text()
 
 
+def test_steps_that_run_at_once_keep_their_output_apart(report, tmp_path):
+    """Each ends only once the other has begun."""
+    script = "echo {0}; touch {folder}/{0}; until [ -e {folder}/{1} ]; do sleep 0.01; done"
+    batch = [
+        check.Step(own, ["sh", "-c", script.format(own, other, folder=tmp_path)], log=f"{own}.log")
+        for own, other in (("one", "two"), ("two", "one"))
+    ]
+    report.run_batch(batch, time.monotonic() + 60)
+    assert report.finish() == 0
+    assert "one" in (tmp_path / "one.log").read_text() and "one" not in (tmp_path / "two.log").read_text()
+
+
 def test_everything_missing_is_named_at_once():
-    lacks = check.missing(list(check.STAGES), True, path="")
+    lacks = check.missing(list(check.STAGES), False, path="")
     assert {"cmake on PATH", "nvcc on PATH", "compute-sanitizer on PATH"} <= set(lacks)
 
 

@@ -13,10 +13,12 @@ jobs:
   check:
     # docs/building.md lists what the runner needs.
     runs-on: [self-hosted, linux, gpu]
-    timeout-minutes: 45
+    timeout-minutes: 25
     steps:
       - uses: actions/checkout@v5
-      - run: make gpu-check REPORT=gpu-report
+      - run: make gpu-check ARGS=tests
+      - if: ${{ !cancelled() }}
+        run: make gpu-check ARGS='sanitizers speed'
       - if: always()
         uses: actions/upload-artifact@v4
         with:
