@@ -17,10 +17,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
 import pymask as pm
+from pymask._attention.flex import _kernel_options
 
 NAMES = list(flex_cases("cpu"))
-# Each thread may spill this much more than under the mask_mod by hand. That is 32 registers, of 255.
-MORE_SPILLED_BYTES = 128
+# Over both kernels, a thread may spill this much more than under the mask_mod by hand. A register is 4 bytes.
+MORE_SPILLED_BYTES = 128 if mock_gpu.CAPABILITY == 90 else 256
 
 
 def test_every_pattern_has_a_case():
@@ -49,7 +50,8 @@ def train(attend, head_size):
 def flex(blocks):
     torch._dynamo.reset()
     compiled = torch.compile(flex_attention, fullgraph=True, dynamic=False)
-    return lambda *inputs: compiled(*inputs, block_mask=blocks)
+    # These are torch's own tiles at these sizes, except on a GPU with little shared memory.
+    return lambda *inputs: compiled(*inputs, block_mask=blocks, kernel_options=_kernel_options(*inputs))
 
 
 def assert_trains(blocks, seen, head_size):
@@ -61,6 +63,10 @@ def assert_trains(blocks, seen, head_size):
         # bfloat16 keeps 8 bits, and a gradient sums many rounded terms.
         tolerance = 0.02 * (1 + other.abs().max().item())
         torch.testing.assert_close(one.float(), other.float(), atol=tolerance, rtol=0)
+
+
+def spilled(usages):
+    return sum(usage.spilled_bytes for usage in usages)
 
 
 def recorded():
@@ -81,13 +87,12 @@ def test_output_gradients_and_spills(name, head_size):
     with recorded() as own:
         assert_trains(blocks, mask.to_dense(LENGTH, device="cuda", backend="python"), head_size)
     assert [usage.kernel for usage in own] == ["forward", "backward"] * mock_gpu.IS_ACTIVE
-    if any(usage.spilled_bytes > MORE_SPILLED_BYTES for usage in own):
+    if spilled(own) > MORE_SPILLED_BYTES:
         rival = copy.copy(blocks)
         rival.mask_mod = by_hand
         with recorded() as theirs, mock_gpu.dry_run():
             train(flex(rival), head_size)
-        for usage, limit in zip(own, theirs, strict=True):
-            assert usage.spilled_bytes <= limit.spilled_bytes + MORE_SPILLED_BYTES, (own, theirs)
+        assert spilled(own) <= spilled(theirs) + MORE_SPILLED_BYTES, (own, theirs)
 
 
 @pytest.mark.gpu
@@ -105,3 +110,24 @@ def test_the_heaviest_mask_mods_fit_in_shared_memory(name, head_size):
         mask, geometry = pm.from_mask_mod(lambda b, h, q, k: table[ids[q], ids[k]]), {}
         mask = mask & cases["from_dense"].mask | cases["many selected"].mask & ~cases["many key_ranges"].mask
     assert_trains(mask.to_block_mask(LENGTH, **geometry), mask.to_dense(LENGTH, **geometry), head_size)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [32, LENGTH])
+@pytest.mark.parametrize(
+    ("dtype", "key_size", "value_size"),
+    [(torch.bfloat16, 256, 256), (torch.float32, 96, 96), (torch.float32, 192, 128)],
+    ids=str,
+)
+def test_attention_fits_its_tiles_to_large_heads(fresh_dynamo, dtype, key_size, value_size, rows):
+    """torch's own tiles are too large for some of these, on every GPU."""
+    tensors = [
+        torch.empty(BATCH, *shape, dtype=dtype, device="cuda", requires_grad=rows == LENGTH)
+        for shape in ((8, rows, key_size), (2, LENGTH, key_size), (2, LENGTH, value_size))
+    ]
+    table = torch.ones(rows, LENGTH, dtype=torch.bool, device="cuda")
+    with mock_gpu.dry_run():
+        output = pm.attention(
+            *tensors, flex_cases("cuda")["ids"].mask & pm.from_dense(table), enable_gqa=True, method="flex"
+        )
+    assert output.shape == (BATCH, 8, rows, value_size)

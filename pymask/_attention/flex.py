@@ -20,6 +20,9 @@ from .dense import Result
 from .scoring import Scoring, with_sinks
 
 _BLOCK = 128
+# Shared memory, counted in rows of one head: what torch's largest kernels need, and what a square tile with
+# two stages needs for each of its rows. Both leave room for the mask_mod, and are from Triton's layouts.
+_ROWS_FOR_DEFAULT_TILES, _ROWS_FOR_EACH_OF_A_TILE = 448, 6
 _MOST_COMPILES = 64  # for each script
 # Dynamo does not remember a failure, and would spend as long on each call to find it again. The key is all
 # that the compiler sees of a call.
@@ -69,7 +72,7 @@ def attend(
         "block_mask": blocks.mask,
         "scale": scoring.scale,
         "enable_gqa": not surely(key.shape[1] == query.shape[1]),
-        "kernel_options": _kernel_options(query, key),
+        "kernel_options": _kernel_options(query, key, value),
     }
     arguments = query, key, value, options, scoring.wants_lse or scoring.sinks is not None
     if is_dynamo_compiling():
@@ -81,14 +84,40 @@ def attend(
     return (output, None) if lse is None else with_sinks(output, lse, scoring.sinks)
 
 
-def _kernel_options(query: Tensor, key: Tensor) -> dict[str, str]:
-    """Rules out the decoding kernel where torch would choose it, and then fail.
+def _kernel_options(query: Tensor, key: Tensor, value: Tensor) -> dict[str, Any]:
+    """Steers torch away from the kernels that it would choose on a GPU, and then fail to compile or load."""
+    if query.is_cpu:
+        return {}
+    batch, heads, rows, size = query.shape
+    tile = _smaller_tile(query.device.index, query.element_size(), _bucket(size, value.shape[3]))
+    options: dict[str, Any] = {}
+    if tile:
+        options = {f"BLOCK_{side}": tile for side in ("M", "N", "M1", "N1", "M2", "N2")}
+        options |= {"num_stages": 2, "num_warps": 4}
+    # The decoding kernel needs all rows of a group of heads in one tile, and a block for each head of keys.
+    fits_tile = surely(rows * (heads // key.shape[1]) <= (tile or _BLOCK))
+    if not (fits_tile and surely(batch * key.shape[1] <= MAX_GRID_SIZE)):
+        options["BACKEND"] = "TRITON"
+    return options
 
-    It needs all rows of a group of heads in one block, and a place in its grid for each head of keys.
-    """
-    batch, heads, rows, _ = query.shape
-    fits = surely(rows * (heads // key.shape[1]) <= _BLOCK) and surely(batch * key.shape[1] <= MAX_GRID_SIZE)
-    return {} if fits or query.is_cpu else {"BACKEND": "TRITON"}
+
+def _bucket(key_size: int, value_size: int) -> int:
+    """The power of two that the kernels round the larger head size up to."""
+    bucket = 16
+    while bucket < key_size or bucket < value_size:
+        bucket *= 2
+    return bucket
+
+
+@_compat.constant_when_compiled
+def _smaller_tile(device: int, element_bytes: int, head_size: int) -> int:
+    """The side of a tile that fits in shared memory, or 0 if torch's own tiles do."""
+    if torch.version.hip is not None:
+        return 0
+    shared_bytes: int = cast(Any, torch.cuda.get_device_properties(device)).shared_memory_per_block_optin
+    rows = shared_bytes // (element_bytes * head_size)
+    side = max(16, rows // _ROWS_FOR_EACH_OF_A_TILE)
+    return 0 if rows >= _ROWS_FOR_DEFAULT_TILES else 1 << (side.bit_length() - 1)
 
 
 def _signature(blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> object:
