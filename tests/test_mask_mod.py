@@ -141,3 +141,22 @@ def test_it_leaves_a_data_loader_worker(method):
     )
     cells = [rows_of(create_mask(mask.mask_mod, *mask.shape, "cpu")) for mask in loader]
     assert cells == ["1000 1100 1110 0001", "100000 110000 111000 000100 000110 000111"]
+
+
+@settings(max_examples=settings.default.max_examples // 8)
+@given(seeds)
+def test_long_lists_that_are_searched(monkeypatch, rng):
+    """At these sizes they would otherwise become tables."""
+    monkeypatch.setattr("pymask._outputs.mask_mod._SMALL_TABLE", -(2**40))
+    case = random_case(rng, longest=20, shortest=1, kinds=("key_ranges", "selected", "causal"))
+    dense = case.dense()
+    assert torch.equal(
+        create_mask(case.mask.to_block_mask(**case.geometry).mask_mod, *dense.shape, "cpu"), dense
+    )
+
+
+def test_long_lists_take_memory_that_is_linear_in_the_length():
+    length = 2**15
+    starts = torch.arange(length)[None, :, None] - 4 * torch.arange(9)
+    tables = pm.key_ranges(starts, starts + 2).to_block_mask(length).mask_mod.args[1]
+    assert sum(table.nbytes for table in tables) < length**2 / 16

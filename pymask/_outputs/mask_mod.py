@@ -188,16 +188,22 @@ class _Writer:
             sinks = self.key_between(test.key, self.full(0), self.full(test.size - 1), per_row=False)
             return self.do("and_", sinks, diagonal("le", q - k))
         assert isinstance(test, (p.SameChunk, p.UpToChunk, p.SameResidue))
-        # Adding multiples of the size keeps both sides above zero.
+        # Whole chunks are taken out of both offsets, which leaves small numbers of at least zero.
         size = min(test.size, 2**62)
-        base = torch.minimum(q, k) // size * size
-        operation = "mod" if isinstance(test, p.SameResidue) else "floordiv"
-        divisor = self.divisor(size)
-        of_key, of_query = (
-            self.do(operation, self.do("add", side, self.script.number(first - base)), divisor)
-            for side, first in ((COLUMN, k), (ROW, q))
+        column, row = self.past_chunk(COLUMN, k, size), self.past_chunk(ROW, q, size)
+        if isinstance(test, p.SameResidue):
+            divisor = self.divisor(size)
+            return self.do("eq", self.do("mod", column, divisor), self.do("mod", row, divisor))
+        chunks_ahead = self.script.number(self.as_index(q // size - k // size))
+        of_query = self.do("add", self.divided(row, size), chunks_ahead)
+        return self.do("le" if isinstance(test, p.UpToChunk) else "eq", self.divided(column, size), of_query)
+
+    def past_chunk(self, side: int, first: Tensor, size: int) -> int:
+        """The row's or column's position, counted from the start of the chunk that holds position `first`."""
+        skipped = first % size
+        return self.do(
+            "add", side, self.script.number(self.as_index(skipped) if surely(size <= self.far) else skipped)
         )
-        return self.do("le" if isinstance(test, p.UpToChunk) else "eq", of_key, of_query)
 
     def looked_up(self, test: p.Comparison, is_causal: bool) -> int:
         q, has_query = self.read(test.query, self.rows)
@@ -327,14 +333,24 @@ class _Writer:
             samples = low.shape[0] if self.columns.places is None else self.geometry.batch
             if samples * low.shape[1] * low.shape[2] * blocks <= _SMALL_TABLE + low.numel() * low.itemsize:
                 return self.tabulated(low, high, query_block, key_block, blocks)
-        if isinstance(test, p.Selection):
-            key = p.at_index(key.read(self.columns, self.device)[0] // key_block)
         entry = torch.arange(self.rows.length, device=self.device) // query_block
+        if isinstance(test, p.Selection):
+            key = p.at_index((key.read(self.columns, self.device)[0] // key_block).clamp(min=-1))
         if count > _MOST_UNROLLED_RANGES:
             return self.searched(low, high, entry, key)
-        tests = [
-            self.key_between(key, low[:, :, entry, item], high[:, :, entry, item]) for item in range(count)
-        ]
+        if isinstance(test, p.Selection):
+            block, chosen = (
+                self.along(COLUMN, key.read(self.columns, self.device)[0]),
+                torch.where(high < 0, -2, high),
+            )
+            tests = [
+                self.do("eq", block, self.along(ROW, chosen[:, :, entry, item])) for item in range(count)
+            ]
+        else:
+            tests = [
+                self.key_between(key, low[:, :, entry, item], high[:, :, entry, item])
+                for item in range(count)
+            ]
         return self.joined("or_", tests)
 
     def tabulated(self, low: Tensor, high: Tensor, query_block: int, key_block: int, blocks: int) -> int:
@@ -349,11 +365,7 @@ class _Writer:
             .scatter_add_(3, begin, ones)
             .scatter_add_(3, end, -ones)
         )
-        column = COLUMN
-        if not surely(key_block == 1):
-            skipped = first % key_block
-            skipped = self.as_index(skipped) if surely(key_block <= self.far) else skipped
-            column = self.do("add", COLUMN, self.script.number(skipped))
+        column = COLUMN if surely(key_block == 1) else self.past_chunk(COLUMN, first, key_block)
         is_covered = steps.cumsum_(3)[..., :blocks] != 0
         return self.byte_at(is_covered, self.divided(ROW, query_block), self.divided(column, key_block))
 
