@@ -134,6 +134,7 @@ def tiny_tiles(rng):
         most_cells=rng.choice([64, 4096]),
         long=rng.choice([2, 6]),
         narrowest_gap=rng.choice([1, 3]),
+        most_copied=rng.choice([1, 1, 0.5]),
     )
     with (
         mock.patch.multiple(plan, CPU_COSTS=costs, GPU_COSTS=costs),

@@ -51,8 +51,6 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("mock_gpu") and not mock_gpu.IS_ACTIVE:
-        pytest.skip("needs the mock GPU")
 
 
 def pytest_collection_modifyitems(items):

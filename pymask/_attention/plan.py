@@ -72,14 +72,14 @@ class Costs(NamedTuple):
     most_cells: int  # in one piece's bias or scores
     long: int  # rows worth a causal call, and keys worth a call without a mask
     narrowest_gap: int  # skipping fewer keys saves less than it costs
+    most_copied: float = 1  # the share of what spans enclose, up to which one piece may be a copy of them
 
 
 # The benchmarks bear out the CPU's. A GPU's are unmeasured, and give all tiles one height.
 CPU_COSTS = Costs(1.5e6, 16, 64, 4096, 128, 2**20, 1024, 128)
-GPU_COSTS = Costs(2.5e9, 256, 1024, 1024, 1024, 2**26, 4096, 128)
+GPU_COSTS = Costs(2.5e9, 256, 1024, 1024, 1024, 2**26, 4096, 128, most_copied=1 / 4)
 _CALLS_WORTH_A_SURVEY = 60
 _CLEAR_GAIN = 0.9
-_MOST_COPIED = 1 / 4  # a copy moves each key three times
 _ROWS_TO_READ_A_KEY, _ROWS_TO_COPY_A_KEY = 8, 16
 
 
@@ -181,14 +181,15 @@ def visible(request: Request) -> Piece:
         band = _band(range(q_len), *_lines(table, _TOGETHER)[0][0], GPU_COSTS.narrowest_gap)
         if band.keys:
             is_square = band.sight is not TRIANGLE or len(band.keys[0]) == q_len
-            return _whole(band.keys, band.sight if is_square and survey.is_sizes_alone(request) else MASKED)
+            sight = band.sight if is_square and survey.is_sizes_alone(request) else MASKED
+            return _whole(band.keys, sight, GPU_COSTS)
     return Piece((range(kv_len),), MASKED)
 
 
-def _whole(keys: Spans, sight: Sight) -> Piece:
+def _whole(keys: Spans, sight: Sight, costs: Costs) -> Piece:
     """One piece for all these keys. Spans are copied together only if the gaps are far larger."""
     hull = range(keys[0].start, keys[-1].stop)
-    if len(keys) > 1 and sum(map(len, keys)) > _MOST_COPIED * len(hull):
+    if len(keys) > 1 and sum(map(len, keys)) > costs.most_copied * len(hull):
         return Piece((hull,), MASKED)
     return Piece(keys, sight)
 
@@ -337,7 +338,7 @@ class _Tiler(NamedTuple):
         rows, keys, core, sight = band
         if self.style is WHOLE:
             # Rows that see nothing get one hidden key, which keeps them in the autograd graph.
-            return Tile(rows, [_whole(keys, sight) if keys else Piece((range(1),), MASKED)])
+            return Tile(rows, [_whole(keys, sight, self.costs) if keys else Piece((range(1),), MASKED)])
         if sight is TRIANGLE:
             before, square = keys[0][: -len(rows)], keys[0][-len(rows) :]
             return Tile(rows, [*self._pieces(rows, [before], OPEN), Piece((square,), TRIANGLE)])

@@ -21,7 +21,7 @@ def built_runtime():
     flags = ["-shared", "--cudart=none", "-O1", "-Xcompiler=-fPIC", "-Xlinker=-soname,libcuda.so.1"]
     with FileLock(library.with_name("lock")):
         if not library.exists():
-            subprocess.run([os.environ.get("CUDACXX", "nvcc"), *flags, source, "-o", library], check=True)
+            subprocess.run(["nvcc", *flags, source, "-o", library], check=True)
     return library
 
 
