@@ -1,28 +1,43 @@
 # docs/building.md describes each target.
 PYTHON ?= python3
 VENV ?= .venv
+MOCK_VENV ?= .venv-mock
+RELEASE_CUDA ?= build/cuda-12.8
 REPORT ?= gpu-report
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH"
 READY := $(VENV)/.installed $(VENV)/.built
+MOCK_READY := $(MOCK_VENV)/.installed $(VENV)/.built
+MOCK := $(MOCK_VENV)/bin/python tests/mock_gpu
+RELEASE_NVCC := $(abspath $(RELEASE_CUDA))/bin/nvcc
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
 SANITIZED_TESTS := tests/test_kernels.py tests/test_kernel_edges.py tests/test_simulated_cuda.py \
 	tests/test_fuzz.py
 
 .PHONY: demo test sanitize fuzz plant-faults mutate test-transformers sweep lint machine-code bench \
-	bench-huge-pages gallery wheel wheel-check gpu-check
+	bench-huge-pages gallery wheel wheel-check test-release-ptx gpu-check gpu-rehearsal test-mock-gpu \
+	test-flex-gpus
 
 demo: $(VENV)/.built
 	$(BIN)/python -m pymask
 
 # The workers share their cores, which threads that spin while they wait would waste.
-test sanitize: export OMP_WAIT_POLICY ?= passive
+test sanitize test-mock-gpu test-flex-gpus: export OMP_WAIT_POLICY ?= passive
 test: $(READY)
 	$(RUN) python -m pytest -q -n 2 $(ARGS)
 	$(MAKE) --no-print-directory sanitize
 
 sanitize: $(READY)
 	$(RUN) tools/sanitized.sh python -m pytest -q -n 2 --capture=sys -m "not gpu" $(SANITIZED_TESTS)
+
+test-mock-gpu: $(MOCK_READY)
+	PYMASK_REQUIRE_CUDA=1 $(MOCK) python -m pytest -q -n 2 -rsfE -m gpu $(ARGS)
+	$(MOCK) --interpret python -m pytest -q -n 2 tests/test_flex_interpreted.py
+
+test-flex-gpus: $(MOCK_READY)
+	for sm in 80 86 100; do \
+		$(MOCK) --sm $$sm python -m pytest -q -n 2 -m gpu tests/test_flex_training.py || exit; \
+	done
 
 fuzz:
 	PYMASK_TEST_EXAMPLES=$(or $(EXAMPLES),5000) $(MAKE) sanitize
@@ -58,18 +73,32 @@ bench-huge-pages: $(READY)
 gallery: $(READY)
 	$(BIN)/python tools/gallery.py docs/gallery.png
 
-wheel: $(VENV)/.installed
+wheel: $(VENV)/.installed $(RELEASE_NVCC)
 	rm -rf dist build/wheel
-	$(RUN) PYMASK_BUILD_CUDA=1 python -m build --outdir build/wheel
+	$(RUN) PYMASK_BUILD_CUDA=1 CUDACXX=$(RELEASE_NVCC) python -m build --outdir build/wheel
 	$(RUN) auditwheel repair --wheel-dir dist build/wheel/*.whl
 	cp build/wheel/*.tar.gz dist
 
 wheel-check: wheel
 	$(RUN) tools/check_wheel.sh dist/*.whl
 
+test-release-ptx: $(READY) $(RELEASE_NVCC)
+	$(RUN) CUDACXX=$(RELEASE_NVCC) python -m pytest -q -n 2 -k 'ptx or test_cuda_costs'
+
 # Uses the Python that it finds, and no network.
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(REPORT) $(ARGS)
+
+gpu-rehearsal: $(MOCK_VENV)/.installed
+	$(MOCK_VENV)/bin/python tools/gpu_check.py $(REPORT) --rehearse --seconds 3600 $(ARGS)
+
+$(RELEASE_NVCC):
+	micromamba create -q -y -p $(abspath $(RELEASE_CUDA)) -c conda-forge cuda-nvcc-impl=12.8 cuda-cudart-static=12.8
+
+$(MOCK_VENV)/.installed: requirements-mock.txt
+	$(PYTHON) -m venv $(MOCK_VENV)
+	$(MOCK_VENV)/bin/pip install -q -r requirements-mock.txt
+	touch $@
 
 $(VENV)/.created: requirements-demo.txt
 	$(PYTHON) -m venv $(VENV)

@@ -26,4 +26,6 @@ jobs:
           sudo dpkg -i /tmp/keyring.deb
           sudo apt-get update
           sudo apt-get install -y cuda-nvcc-13-0 cuda-cudart-dev-13-0
-      - run: .ci/run
+      - uses: mamba-org/setup-micromamba@v2
+      - run: |
+          PATH="$CUDA_HOME/bin:$PATH" .ci/run
