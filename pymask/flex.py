@@ -11,7 +11,10 @@ from torch import Tensor
 
 import pymask
 
-from ._internal import bind, flex_attention, load_mask_mod, to_block_mask
+from ._backends.binding import bind
+from ._core.optional import flex_attention
+from ._outputs.block_mask import to_block_mask
+from ._outputs.scripts import load_mask_mod
 
 __all__ = ["create_block_mask", "create_mask", "load_mask_mod"]
 

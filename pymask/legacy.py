@@ -11,7 +11,7 @@ from torch import Tensor
 
 import pymask as _pymask
 
-from . import _internal
+from ._core import tracing as _tracing
 
 __all__ = [
     "AttentionMaskConverter",
@@ -164,7 +164,7 @@ def _kept(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _is_traced(tensor: Tensor) -> bool:
-    return not _internal.has_values(_internal.mode_for([tensor])) or _internal.is_capturing(tensor.device)
+    return not _tracing.has_values(_tracing.mode_for([tensor])) or _tracing.is_capturing(tensor.device)
 
 
 def _prepare_4d_causal_attention_mask(

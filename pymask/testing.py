@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._internal import assert_same_mask
+from ._api.comparison import assert_same_mask
 
 __all__ = ["assert_same_generation", "assert_same_mask"]
 

@@ -11,7 +11,7 @@ import pymask
 
 PACKAGE, CSRC = Path(pymask.__file__).parent, Path(__file__).parents[1] / "csrc"
 PUBLIC = ("__init__", "__main__", "flex", "hf", "legacy", "testing")
-LAYERS = ("_internal", "_api", "_patterns", "_mask", "_attention", "_outputs", "_backends", "_core")
+LAYERS = ("_api", "_patterns", "_mask", "_attention", "_outputs", "_backends", "_core")
 GROUND = ("_compat", "_version", "_C")
 MAY_INCLUDE = {
     "python": {"python", "cpu", "cuda", "runtime", "core"},
@@ -39,11 +39,22 @@ def imports(module):
 def test_a_module_imports_only_from_below(module):
     own = module.parts[0]
     if own in PUBLIC:
-        allowed = {"", *PUBLIC, *GROUND, *(LAYERS if own == "__init__" else ["_internal"])}
+        allowed = {"", *PUBLIC, *GROUND, *LAYERS}
     else:
         allowed = {*LAYERS[LAYERS.index(own) :], *GROUND} if own in LAYERS else set()
     used = {[*name.split("."), ""][1] for name in imports(module) if name.split(".")[0] == "pymask"}
     assert used <= allowed
+
+
+def test_the_public_modules_leave_the_choice_of_kernels_to_the_layers_below():
+    entrances = {
+        "_attention": {"attender", "scoring", "snapshot"},
+        "_backends": {"binding", "request", "native", "opaque", "reference"},
+    }
+    for module in MODULES:
+        if module.parts[0] in PUBLIC[1:]:
+            for _, layer, name, *_ in ([*name.split("."), "", ""] for name in imports(module)):
+                assert name in entrances.get(layer, {name}), module
 
 
 def test_private_parts_of_torch_are_named_in_one_file():

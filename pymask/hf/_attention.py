@@ -9,7 +9,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.flex_attention import BlockMask
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from .._internal import Causal, Formula, Full, MaskMod, Scoring, bind, read_block_mask, write
+from .._attention.scoring import Scoring
+from .._backends.binding import bind
+from .._core.pattern import Formula
+from .._outputs.dense import write
+from .._patterns.block_masks import read_block_mask
+from .._patterns.functions.pattern import MaskMod
+from .._patterns.windows import Causal, Full
 from . import _ready
 from ._deferred import DeferredMask, Source
 from ._layers import Route, route

@@ -6,20 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._internal import (
-    ATTENTION_MASK,
-    KEY,
-    QUERY,
-    SAMPLE,
-    Causal,
-    Device,
-    Formula,
-    Operand,
-    Padding,
-    Request,
-    all_of,
-    bind,
-)
+from .._backends.binding import Device, bind
+from .._backends.request import Request
+from .._core.expression import all_of
+from .._core.operands import ATTENTION_MASK, Operand
+from .._core.pattern import Formula
+from .._patterns.functions.sides import KEY, QUERY, SAMPLE
+from .._patterns.padding import Padding
+from .._patterns.windows import Causal
 from ._recover import recover
 from ._stock import Stock
 

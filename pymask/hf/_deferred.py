@@ -10,8 +10,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx.node import map_aggregate
 
+from .._attention.attender import Attender
+from .._attention.snapshot import snapshot
+from .._backends import opaque, reference
+from .._backends.request import Request
 from .._compat import new_wrapper_tensor, no_torch_function
-from .._internal import TRACED, Attender, Request, all_of, opaque, reference, snapshot, write
+from .._core.expression import all_of
+from .._core.tracing import TRACED
+from .._outputs.dense import write
 from ._packing import Asked, Documents
 from ._ready import additive
 from ._stats import note_dense

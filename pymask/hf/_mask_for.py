@@ -9,33 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._backends.binding import bind
+from .._backends.request import Request
 from .._compat import new_wrapper_tensor
-from .._internal import (
-    POSITIONS,
-    AllOf,
-    Chunked,
-    Formula,
-    FromDense,
-    Mask,
-    Operand,
-    Padding,
-    Pattern,
-    Prefix,
-    Request,
-    TensorLike,
-    Tree,
-    Window,
-    all_of,
-    bind,
-    count,
-    has_values,
-    leaves,
-    map_leaves,
-    mode_for,
-    operand,
-    to_block_mask,
-    write,
-)
+from .._core.expression import AllOf, all_of, leaves, map_leaves
+from .._core.operands import POSITIONS, Operand, TensorLike, operand
+from .._core.pattern import Formula, Pattern
+from .._core.tracing import has_values, mode_for
+from .._mask import Mask
+from .._outputs.block_mask import to_block_mask
+from .._outputs.dense import write
+from .._outputs.rows import count
+from .._patterns.padding import Padding, Prefix
+from .._patterns.periodic import Chunked
+from .._patterns.tables import FromDense
+from .._patterns.trees import Tree
+from .._patterns.windows import Window
 from ._deferred import DeferredMask, Source
 
 if TYPE_CHECKING:

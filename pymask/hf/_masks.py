@@ -6,20 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._backends.native import all_nonzero
 from .._compat import new_wrapper_tensor
-from .._internal import (
-    FLOATS,
-    KEY,
-    PLAIN,
-    PORTABLE,
-    QUERY,
-    SAMPLE,
-    all_nonzero,
-    has_values,
-    mode_for,
-    to_block_mask,
-    write,
-)
+from .._core.checks import FLOATS
+from .._core.tracing import PLAIN, PORTABLE, has_values, mode_for
+from .._outputs.block_mask import to_block_mask
+from .._outputs.dense import write
+from .._patterns.functions.sides import KEY, QUERY, SAMPLE
 from ._call import Call, understand
 from ._deferred import DeferredMask, Source, mark
 from ._packing import Asked

@@ -6,20 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._internal import (
-    POSITIONS,
-    Causal,
-    Chunked,
-    CrossDocuments,
-    DocumentIds,
-    Formula,
-    Operand,
-    Padding,
-    all_of,
-    has_values,
-    is_capturing,
-    mode_for,
-)
+from .._core.expression import all_of
+from .._core.operands import POSITIONS, Operand
+from .._core.pattern import Formula
+from .._core.tracing import has_values, is_capturing, mode_for
+from .._patterns.documents import CrossDocuments, DocumentIds
+from .._patterns.padding import Padding
+from .._patterns.periodic import Chunked
+from .._patterns.windows import Causal
 
 KEYWORDS = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k")
 

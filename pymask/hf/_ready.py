@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._internal import has_values, mode_for
+from .._core.tracing import has_values, mode_for
 
 
 def for_sdpa(mask: Tensor, dtype: torch.dtype) -> Tensor:

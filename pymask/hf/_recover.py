@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any
 
-from .._internal import Request, SplitFunction
+from .._backends.request import Request
+from .._patterns.functions.pattern import SplitFunction
 
 _MOST_KNOWN = 256
 _known: dict[Hashable, SplitFunction] = {}

@@ -5,7 +5,7 @@ import warnings
 from torch.compiler import is_dynamo_compiling
 
 from .._compat import constant_when_compiled
-from .._internal import surely
+from .._core.tracing import surely
 
 # From 1024 queries by 1024 keys, dense attention takes a large share of a layer's time and memory.
 _MANY_CELLS = 2**20

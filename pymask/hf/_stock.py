@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -69,19 +70,18 @@ class Stock:
 
     def _drops_full_padding(self, masking: Any) -> bool:
         """Newer versions ignore flex padding of all ones, which opens the keys past its end."""
-        from unittest import mock
-
         zero = torch.zeros((), dtype=torch.long, device="cpu")
         rows = {"cache_position": zero[None]} if "cache_position" in self.parameters else {"q_length": 1}
         # Building the BlockMask would compile, and its mask_mod is enough.
-        with mock.patch.object(masking, "create_block_mask", lambda mask_mod, **_: mask_mod):
-            mask_mod = self.flex_attention_mask(
-                batch_size=1,
-                kv_length=2,
-                mask_function=lambda b, h, q, k: k >= 0,
-                attention_mask=torch.ones(1, 1, dtype=torch.bool, device="cpu"),
-                **rows,
-            )
+        real = self.flex_attention_mask
+        scope = vars(masking) | {"create_block_mask": lambda mask_mod, **_: mask_mod}
+        mask_mod = FunctionType(real.__code__, scope, argdefs=real.__defaults__)(
+            batch_size=1,
+            kv_length=2,
+            mask_function=lambda b, h, q, k: k >= 0,
+            attention_mask=torch.ones(1, 1, dtype=torch.bool, device="cpu"),
+            **rows,
+        )
         return bool(mask_mod(zero, zero, zero, zero + 1))
 
     def skips(self, causal: bool, bidirectional: bool, attention_mask: Tensor | None, **sizes: Any) -> bool:
