@@ -4,7 +4,7 @@ from . import flex, hf, legacy, testing
 from ._api.attention import attention
 from ._api.functions import causal_mask, padding_mask
 from ._backends.extension import build_info
-from ._core.slips import MaskWarning
+from ._core.warnings import MaskWarning
 from ._mask import Mask
 from ._outputs.rows import Intervals
 from ._outputs.varlen import Varlen

@@ -16,10 +16,10 @@ from ._core.checks import MAX_PATTERNS, describe
 from ._core.expression import AllOf, AnyOf, Branch, ByHead, Not, joined, leaves, map_leaves, negated
 from ._core.operands import POSITIONS, Operand, TensorLike, operand
 from ._core.optional import axes, flex_attention
-from ._core.pattern import Formula, Pattern, Placed, map_operands, size_within_limit, text
+from ._core.pattern import AtPositions, Formula, Pattern, map_operands, size_within_limit, text
 from ._core.shared_docs import with_shared_docs
-from ._core.slips import warn_of_slip
 from ._core.tracing import has_values, mode_for
+from ._core.warnings import warn_at_caller
 from ._outputs import block_mask, dense, explanation, mha, pictures, rows, sdpa, varlen
 
 
@@ -92,7 +92,7 @@ class Mask:
         if isinstance(node, Branch):
             join = operator.and_ if isinstance(node, AllOf) else operator.or_
             return functools.reduce, (join, [Mask(part) for part in node.parts])
-        if isinstance(node, Placed):
+        if isinstance(node, AtPositions):
             return operator.methodcaller("at", _as_given(node.positions)), (Mask(node.pattern),)
         arguments = {parameter.name: _as_given(value) for parameter, value in node.given_arguments()}
         return functools.partial(getattr(public, node.name), **arguments), ()
@@ -119,7 +119,7 @@ class Mask:
         held = operand(POSITIONS, positions)
         placed = map_leaves(self._formula, lambda pattern: pattern.at(held))
         if has_values(mode_for([held.tensor])) and leaves(placed) == leaves(self._formula):
-            warn_of_slip(
+            warn_at_caller(
                 f".at changes nothing in {self!r}, since only patterns of positions read it, and the "
                 "innermost .at wins. To reorder the rows and columns of any mask, pass q_indices and "
                 "kv_indices to the output. If nothing is to change, leave .at out"

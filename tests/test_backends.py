@@ -13,9 +13,9 @@ from hypothesis import given
 
 import pymask as pm
 from pymask._backends import extension, ops, reference
-from pymask._core import wire
+from pymask._core import opcodes
 from pymask._core.program import head_choices
-from pymask._core.tracing import PLAIN
+from pymask._core.tracing import EAGER
 
 
 def run(script):
@@ -58,9 +58,9 @@ def test_a_misspelt_variable_is_an_error(monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_other_devices_fall_back_silently(monkeypatch):
     monkeypatch.delenv("PYMASK_BACKEND")
-    assert not extension.uses_native("auto", torch.device("mps"), PLAIN)
+    assert not extension.uses_native("auto", torch.device("mps"), EAGER)
     with pytest.raises(RuntimeError, match="no native kernels for mps"):
-        extension.uses_native("native", torch.device("mps"), PLAIN)
+        extension.uses_native("native", torch.device("mps"), EAGER)
 
 
 def test_without_the_extension_it_warns_once_and_is_right():
@@ -99,12 +99,14 @@ def test_the_warning_gives_the_cause_of_an_unusable_gpu(monkeypatch, owner, name
     monkeypatch.setattr(extension, "_working_gpus", set())
     monkeypatch.setattr(owner, name, value)
     with pytest.warns(RuntimeWarning, match=cause):
-        assert not extension.uses_native("auto", torch.device("cuda:0"), PLAIN)
+        assert not extension.uses_native("auto", torch.device("cuda:0"), EAGER)
 
 
 def test_python_and_the_kernels_number_their_enums_alike():
     enums = {
-        name: value for name, value in vars(wire).items() if isinstance(value, enum.EnumMeta) and len(value)
+        name: value
+        for name, value in vars(opcodes).items()
+        if isinstance(value, enum.EnumMeta) and len(value)
     }
     assert {name: dict(value.__members__) for name, value in enums.items()} == extension.kernels.enums
 

@@ -13,7 +13,7 @@ from pymask._backends import extension
 from pymask._backends.binding import bind
 from pymask._backends.native import placed
 from pymask._core.geometry import START
-from pymask._core.tracing import PLAIN
+from pymask._core.tracing import EAGER
 
 pytestmark = pytest.mark.toolchain
 
@@ -134,16 +134,16 @@ def test_an_unusable_gpu_falls_back_with_one_warning(simulator, monkeypatch, fau
     monkeypatch.delenv("PYMASK_BACKEND")
     monkeypatch.setattr(extension, "_working_gpus", set())
     monkeypatch.setattr(extension, "_warned", set())
-    assert extension.uses_native("auto", torch.device("cuda:0"), PLAIN)
+    assert extension.uses_native("auto", torch.device("cuda:0"), EAGER)
     setattr(simulator.controls, fault, code)
     gpu = torch.device("cuda:1")
     with pytest.warns(RuntimeWarning, match=message):
-        assert not extension.uses_native("auto", gpu, PLAIN)
+        assert not extension.uses_native("auto", gpu, EAGER)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert not extension.uses_native("auto", gpu, PLAIN)
+        assert not extension.uses_native("auto", gpu, EAGER)
     with pytest.raises(RuntimeError, match=message):
-        extension.uses_native("native", gpu, PLAIN)
+        extension.uses_native("native", gpu, EAGER)
     assert ("error cleared" in simulator.take_events()) == (fault != "torch_error")
     setattr(simulator.controls, fault, 0)
-    assert extension.uses_native("auto", gpu, PLAIN), "an error that passes is not remembered"
+    assert extension.uses_native("auto", gpu, EAGER), "an error that passes is not remembered"

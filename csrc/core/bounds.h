@@ -5,8 +5,8 @@
 
 namespace pymask {
 
-// What a tile holds, numbered as in pymask/_core/wire.py. From bounds alone, kMixed is undecided.
-enum TileState : uint8_t { kFull = 1, kEmpty = 2, kMixed = kFull | kEmpty };
+// What a tile holds, numbered as in pymask/_core/opcodes.py. From bounds alone, kPartial is undecided.
+enum TileState : uint8_t { kFull = 1, kEmpty = 2, kPartial = kFull | kEmpty };
 
 // One test's extremes over the intervals of some queries, or of some keys.
 struct Bounds {
@@ -39,7 +39,7 @@ PYMASK_SHARED TileState classify(const Plane& plane, Stack& stack, Verdict verdi
     const uint32_t own = verdict(i);
     return plane.steps[i].negate ? (own & kMust ? 0 : kMay) | (own & kMay ? 0 : kMust) : own;
   });
-  return whole & kMust ? kFull : whole & kMay ? kMixed : kEmpty;
+  return whole & kMust ? kFull : whole & kMay ? kPartial : kEmpty;
 }
 
 }  // namespace pymask

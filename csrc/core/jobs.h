@@ -28,7 +28,7 @@ struct TileJob {
 struct ListJob {
   const uint8_t* states;
   int64_t planes, lines, length, plane_stride, line_stride, tile_stride;
-  int32_t *mixed_counts, *mixed_indices, *full_counts, *full_indices;
+  int32_t *partial_counts, *partial_indices, *full_counts, *full_indices;
 
   PYMASK_SHARED const uint8_t* line(int64_t flat_line) const {
     return states + flat_line / lines * plane_stride + flat_line % lines * line_stride;

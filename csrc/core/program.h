@@ -7,27 +7,27 @@
 
 namespace pymask {
 
-// The enums of this file are numbered as in pymask/_core/wire.py. No switch over one has a
+// The enums of this file are numbered as in pymask/_core/opcodes.py. No switch over one has a
 // default, so the compiler finds every place that a new member needs.
 
 // q and k are the values that a step's two sources give.
 enum class Relation : uint8_t {
   kMerge,      // no test: joins the two topmost results
   kAlways,     // true
-  kWindow,     // q - left <= k <= q + right
+  kBand,     // q - left <= k <= q + right
   kSinks,      // 0 <= k < size and k <= q
-  kChunk,      // k // size == q // size
-  kBlock,      // k // size <= q // size
-  kResidue,    // k % size == q % size
-  kGroup,      // k == q >= 0
-  kWithin,     // k lies in `fixed`
-  kBelow,      // k < data[sample]
+  kSameChunk,      // k // size == q // size
+  kUpToChunk,      // k // size <= q // size
+  kSameResidue,    // k % size == q % size
+  kSameGroup,      // k == q >= 0
+  kKeyWithin,     // k lies in `fixed`
+  kKeyBelow,      // k < data[sample]
   kKeyFlag,    // k != 0
   kQueryFlag,  // q != 0
-  kSegment,    // no boundary in data separates q from k
+  kSameSegment,    // no boundary in data separates q from k
   kAncestor,  // k is q's ancestor in the tree that data ranks, which starts at size + extra[sample]
   kRanges,    // data[q, r] <= k <= extra[q, r] for some r
-  kSelected,  // k // key_block == data[q // query_block, r] >= 0 for some r
+  kSelection,  // k // key_block == data[q // query_block, r] >= 0 for some r
   kTable,     // data[q // query_block, k // key_block] != 0
 };
 
@@ -67,14 +67,14 @@ struct Step {
 };
 
 // One window over positions, and tests that ignore the query, all joined by `and`.
-struct Band {
+struct BandWidths {
   uint64_t left = UINT64_MAX, right = UINT64_MAX;
 };
 
 struct Formula {
   int32_t first_step, step_count;
-  bool is_band;  // the commonest kind of mask, which has a CPU path of its own
-  Band band;
+  bool has_one_band;  // the commonest kind of mask, which has a CPU path of its own
+  BandWidths band;
 };
 
 // A row or a column. Its index counts from the start of the whole mask.

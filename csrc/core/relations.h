@@ -52,23 +52,23 @@ PYMASK_SHARED Interval descendants(const Plane& plane, const Step& step, int64_t
 // Whether key_side is the source's value as it is, so that counted keys need no reading.
 PYMASK_SHARED bool keeps_key_value(Relation relation) {
   switch (relation) {
-    case Relation::kResidue:
+    case Relation::kSameResidue:
     case Relation::kKeyFlag:
     case Relation::kAncestor:
       return false;
     case Relation::kMerge:
     case Relation::kAlways:
-    case Relation::kWindow:
+    case Relation::kBand:
     case Relation::kSinks:
-    case Relation::kChunk:
-    case Relation::kBlock:
-    case Relation::kGroup:
-    case Relation::kWithin:
-    case Relation::kBelow:
+    case Relation::kSameChunk:
+    case Relation::kUpToChunk:
+    case Relation::kSameGroup:
+    case Relation::kKeyWithin:
+    case Relation::kKeyBelow:
     case Relation::kQueryFlag:
-    case Relation::kSegment:
+    case Relation::kSameSegment:
     case Relation::kRanges:
-    case Relation::kSelected:
+    case Relation::kSelection:
     case Relation::kTable:
       break;
   }
@@ -78,7 +78,7 @@ PYMASK_SHARED bool keeps_key_value(Relation relation) {
 PYMASK_SHARED Interval key_side(const Plane& plane, const Step& step, Token token) {
   const Value key = value_of(plane, step.key, token);
   if (!key.present) return nothing();
-  if (step.relation == Relation::kResidue) return only(floor_mod(key.value, step.size));
+  if (step.relation == Relation::kSameResidue) return only(floor_mod(key.value, step.size));
   if (step.relation == Relation::kKeyFlag) return key.value != 0 ? only(0) : nothing();
   if (step.relation == Relation::kAncestor) return descendants(plane, step, key.value);
   return only(key.value);
@@ -144,36 +144,36 @@ PYMASK_SHARED Interval query_side(const Plane& plane, const Step& step, Token to
     case Relation::kKeyFlag:
     case Relation::kTable:
       break;
-    case Relation::kWindow:
+    case Relation::kBand:
       return around(q, step.left, step.right);
     case Relation::kSinks:
       return q >= 0 && step.size > 0 ? Interval{0, lesser(q, step.size - 1)} : nothing();
-    case Relation::kChunk:
-    case Relation::kBlock:
-    case Relation::kResidue: {
+    case Relation::kSameChunk:
+    case Relation::kUpToChunk:
+    case Relation::kSameResidue: {
       const int64_t residue = floor_mod(q, step.size);
-      if (step.relation == Relation::kResidue) return only(residue);
-      return around(q, step.relation == Relation::kChunk ? uint64_t(residue) : UINT64_MAX,
+      if (step.relation == Relation::kSameResidue) return only(residue);
+      return around(q, step.relation == Relation::kSameChunk ? uint64_t(residue) : UINT64_MAX,
                     uint64_t(step.size - 1 - residue));
     }
-    case Relation::kGroup:
+    case Relation::kSameGroup:
       return q >= 0 ? only(q) : nothing();
-    case Relation::kWithin:
+    case Relation::kKeyWithin:
       return step.fixed;
-    case Relation::kBelow: {
+    case Relation::kKeyBelow: {
       const int64_t limit = plane.at(step.data, 0);
       return limit == INT64_MIN ? nothing() : Interval{INT64_MIN, limit - 1};
     }
     case Relation::kQueryFlag:
       return q != 0 ? everything() : nothing();
-    case Relation::kSegment:
+    case Relation::kSameSegment:
       return segment_of(plane.views[step.data], plane.sample, q);
     case Relation::kAncestor: {
       const Interval own = descendants(plane, step, q);
       return own.empty() ? nothing() : only(own.low);
     }
     case Relation::kRanges:
-    case Relation::kSelected:
+    case Relation::kSelection:
       if (!step.scattered) return listed_range(plane, step, entry_of(plane, step, token), 0);
       break;
   }

@@ -68,8 +68,8 @@ void block_lists(const ListJob& job) {
       }
       for (int64_t i = 0, line = flat_line; i < count; ++i, ++line) {
         const uint8_t* states = copy + i * pitch;
-        job.mixed_counts[line] =
-            list_line(states, length, kMixed, job.mixed_indices + line * length);
+        job.partial_counts[line] =
+            list_line(states, length, kPartial, job.partial_indices + line * length);
         job.full_counts[line] = list_line(states, length, kFull, job.full_indices + line * length);
       }
     }

@@ -6,7 +6,7 @@
 
 namespace pymask::cpu {
 
-// A line's record starts with these fields. pymask/_attention/survey.py says what each means.
+// A line's record starts with these fields. pymask/_attention/kv_ranges.py says what each means.
 enum SpanField { kCells, kCoreBegin, kCoreEnd, kIsTriangle, kSpanCount, kSpanFields };
 
 // Writes contiguous [planes, lines, kSpanFields + 2 * slots] records.

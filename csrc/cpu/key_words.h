@@ -43,8 +43,8 @@ class KeyWords {
   KeyWords(const Plane& plane, const Step& step, const Axis& columns,
            const std::vector<Span>& spans)
       : has_intervals_(step.relation == Relation::kAncestor) {
-    const bool is_equality = step.relation == Relation::kGroup ||
-                             (step.relation == Relation::kWindow && !step.left && !step.right);
+    const bool is_equality = step.relation == Relation::kSameGroup ||
+                             (step.relation == Relation::kBand && !step.left && !step.right);
     read(plane, step, columns, spans, false);
     // Ids in no order give every tile wide bounds. Numbered by first appearance, they are sorted.
     if (is_equality && step.key.view != kNoView && !ascends_)

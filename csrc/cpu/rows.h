@@ -68,7 +68,7 @@ struct OpenKeys {
 template <class Open>
 void produce_band(const Geometry& geometry, const Plane& plane, Span rows, const Open& open) {
   const OpenKeys keys(plane, geometry.columns);
-  const Band band = plane.formula->band;
+  const BandWidths band = plane.formula->band;
   const int64_t columns = geometry.columns.length;
   const int64_t first = geometry.columns.token(plane.sample, 0).position;
   int64_t cells = 0;
@@ -103,19 +103,19 @@ void produce_formula(const Geometry& geometry, const Plane& plane, Span rows, co
   Scanner scanner(geometry, plane, kWordKeys);
   std::vector<Run> runs;
   const auto add = [&](Span cells, TileState state, Shared shared) {
-    if (state != kMixed && !runs.empty() && runs.back().state == state) {
+    if (state != kPartial && !runs.empty() && runs.back().state == state) {
       runs.back().cells.end = cells.end;
     } else {
       runs.push_back({cells, state, shared});
     }
   };
   const auto visit = [&](Span words, TileState state) {
-    if (state != kMixed) return add(scanner.columns_of(words), state, {});
+    if (state != kPartial) return add(scanner.columns_of(words), state, {});
     for (int64_t word = words.begin; word < words.end; ++word) {
       bool exact;
       const Span cells = scanner.columns_of(word);
       const Shared shared = scanner.shared(word, exact);
-      add(cells, !shared.some ? kEmpty : shared.every == all_of(cells) ? kFull : kMixed, shared);
+      add(cells, !shared.some ? kEmpty : shared.every == all_of(cells) ? kFull : kPartial, shared);
     }
   };
   for (int64_t first = rows.begin; first < rows.end; first += kGroupRows) {
@@ -126,7 +126,7 @@ void produce_formula(const Geometry& geometry, const Plane& plane, Span rows, co
     for (int64_t row = first; row < last; ++row) {
       auto sink = open(row);
       for (const Run& run : runs) {
-        if (run.state != kMixed) {
+        if (run.state != kPartial) {
           sink.fill(run.cells, run.state == kFull);
         } else if (run.shared.some == run.shared.every) {
           sink.expand(run.cells, run.shared.some);
@@ -141,7 +141,7 @@ void produce_formula(const Geometry& geometry, const Plane& plane, Span rows, co
 
 template <class Open>
 void produce_rows(const Geometry& geometry, const Plane& plane, Span rows, const Open& open) {
-  if (plane.formula->is_band && !geometry.columns.listed()) {
+  if (plane.formula->has_one_band && !geometry.columns.listed()) {
     produce_band(geometry, plane, rows, open);
   } else {
     produce_formula(geometry, plane, rows, open);

@@ -69,7 +69,7 @@ class Scanner {
   }
 
   // Covers the words from left to right with calls of visit(words, state), by bisection. A span
-  // that is kMixed is a few undecided words. Spans for which skip(words) holds are left out.
+  // that is kPartial is a few undecided words. Spans for which skip(words) holds are left out.
   template <class Skip, class Visit>
   void scan(const Skip& skip, const Visit& visit) const {
     uint32_t stack[kMaxDepth];
@@ -86,11 +86,11 @@ class Scanner {
           return is_missed ? 0 : verdict_of(plane_.steps[i], test.bounds, keys[i]);
         });
         // Where bounds keep failing, halving only costs time.
-        if (state == kMixed && level > lesser(undecided / 4, 4)) {
+        if (state == kPartial && level > lesser(undecided / 4, 4)) {
           --level;
           continue;
         }
-        undecided = state == kMixed ? undecided + 1 : 0;
+        undecided = state == kPartial ? undecided + 1 : 0;
         visit(words, state);
       }
       word = words.end;

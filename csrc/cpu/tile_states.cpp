@@ -26,19 +26,19 @@ void add_word(Scanner& scanner, int64_t rows, int64_t word, uint8_t& state) {
 void add_rows(Scanner& scanner, int64_t rows, uint32_t words_per_tile, uint8_t* line) {
   const auto tile_of = [&](int64_t word) { return line + uint32_t(word) / words_per_tile; };
   const auto known_mixed = [&](Span words) {
-    return *tile_of(words.begin) == kMixed &&
+    return *tile_of(words.begin) == kPartial &&
            std::all_of(tile_of(words.begin), tile_of(words.end - 1) + 1,
-                       [](uint8_t state) { return state == kMixed; });
+                       [](uint8_t state) { return state == kPartial; });
   };
   scanner.scan(known_mixed, [&](Span words, TileState state) {
-    if (state != kMixed) {
+    if (state != kPartial) {
       std::for_each(tile_of(words.begin), tile_of(words.end - 1) + 1,
                     [=](uint8_t& known) { known |= state; });
       return;
     }
     for (int64_t word = words.begin; word < words.end; ++word) {
       uint8_t& known = *tile_of(word);
-      if (known != kMixed) add_word(scanner, rows, word, known);
+      if (known != kPartial) add_word(scanner, rows, word, known);
     }
   });
 }

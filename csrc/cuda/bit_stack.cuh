@@ -68,7 +68,7 @@ class Joiner {
 
   // The cells of a word that the operand can still change.
   __device__ __forceinline__ uint32_t open(int word) const {
-    return (row_[word] ^ invert_) | (state_ == kMixed ? 0 : kAllLanes);
+    return (row_[word] ^ invert_) | (state_ == kPartial ? 0 : kAllLanes);
   }
 
   __device__ __forceinline__ void join(int word, uint32_t operand) {
@@ -82,7 +82,7 @@ class Joiner {
   __device__ __forceinline__ TileState state() const {
     if (!any_lane(open_somewhere_ != 0)) return invert_ ? kFull : kEmpty;
     if (!any_lane(open_everywhere_ != kAllLanes)) return invert_ ? kEmpty : kFull;
-    return kMixed;
+    return kPartial;
   }
 
   // The level's state if instead the operand is the same in every cell.

@@ -68,16 +68,16 @@ __global__ void __launch_bounds__(kLines* kLanes, 1)
   const int64_t line = first_line + threadIdx.x / kLanes, flat_line = plane * job.lines + line;
   const Lines lines(job, plane, first_line);
 
-  List mixed{kMixed}, full{kFull};
-  lines.walk([&](int64_t, int state) { mixed.count(state), full.count(state); });
+  List partial{kPartial}, full{kFull};
+  lines.walk([&](int64_t, int state) { partial.count(state), full.count(state); });
   if (line < job.lines && lane_index() == 0) {
-    job.mixed_counts[flat_line] = mixed.total;
+    job.partial_counts[flat_line] = partial.total;
     job.full_counts[flat_line] = full.total;
   }
   lines.walk([&](int64_t tile, int state) {
-    const int64_t mixed_slot = mixed.slot_for(tile, state), full_slot = full.slot_for(tile, state);
+    const int64_t mixed_slot = partial.slot_for(tile, state), full_slot = full.slot_for(tile, state);
     if (tile >= job.length) return;
-    job.mixed_indices[flat_line * job.length + mixed_slot] = int32_t(tile);
+    job.partial_indices[flat_line * job.length + mixed_slot] = int32_t(tile);
     job.full_indices[flat_line * job.length + full_slot] = int32_t(tile);
   });
 }

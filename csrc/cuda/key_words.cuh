@@ -99,15 +99,15 @@ struct KeyEntries {
 };
 
 // What a first look at up to 33 words of keys shows. Bit w is about word w + 1.
-struct KeySurvey {
+struct KeySummary {
   uint32_t changed = kAllLanes;  // the word may differ from the one before it
   uint32_t wanted = kAllLanes;   // the word may hold a value that some query accepts
   bool first_wanted = true;
 };
 
 // Ids come in long runs, and most are far from a tile's queries, so few words need more than this.
-__device__ __forceinline__ KeySurvey survey_keys(KeyEntries entries, Interval accepted) {
-  KeySurvey own{0, 0, false};
+__device__ __forceinline__ KeySummary summarize_keys(KeyEntries entries, Interval accepted) {
+  KeySummary own{0, 0, false};
   with_width(entries.table->width, [&](auto type) {
     using Bits = decltype(type);
     // Wrapping at the entries' width may take a value for accepted that is not, never the reverse.

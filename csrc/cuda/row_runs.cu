@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreadsPerBlock, 1)
               ? kFull
               : TileFormula(program, plane, row, int(tile.begin), columns).evaluate(stack);
       if (has_row && exact == kFull) recorder.add(tile);
-      if (!has_row || exact != kMixed) continue;
+      if (!has_row || exact != kPartial) continue;
       for (int column = 0; column < columns; column += kLanes) {
         const uint32_t seen = bottom_row(stack, lane)[column / kLanes];
         recorder.add_bits(tile.begin + column, seen & ~bits_from(columns - column));

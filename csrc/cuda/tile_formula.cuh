@@ -25,7 +25,7 @@ class TileFormula {
         first_column_(first_column),
         columns_(columns) {}
 
-  // The tile's exact state. If it is mixed, the stack's bottom level holds its bits, and any bits
+  // The tile's exact state. If it is partial, the stack's bottom level holds its bits, and any bits
   // past the last column repeat that column's.
   __device__ __forceinline__ TileState evaluate(StackShape shape) const {
     const int level = shape.level_words();
@@ -39,7 +39,7 @@ class TileFormula {
       const bool merges = step.relation == Relation::kMerge;
       const TileState popped = state;
       if (merges) {
-        state = TileState(states_below & kMixed), states_below >>= 2, top.start -= level;
+        state = TileState(states_below & kPartial), states_below >>= 2, top.start -= level;
       } else if (step.join == Join::kPush) {  // as `and` with a full level
         states_below = states_below << 2 | state, state = kFull, top.start += level;
       }
@@ -64,7 +64,7 @@ class TileFormula {
 
   __device__ __forceinline__ TileState join_level(Joiner joiner, TileState state,
                                                   BitRow row) const {
-    if (state != kMixed) return joiner.state_given(state == kFull);
+    if (state != kPartial) return joiner.state_given(state == kFull);
 #pragma unroll 1
     for (int word = 0; word < words(); ++word) joiner.join(word, row[word]);
     return joiner.state();
@@ -83,16 +83,16 @@ class TileFormula {
     if (step.scattered) {
       const int entry = int(entry_of(plane_, step, token));
       if (!keys_count_up || step.relation == Relation::kTable) {
-        return join_words(joiner, KeySurvey(), [&](int column) {
+        return join_words(joiner, KeySummary(), [&](int column) {
           return scattered_keys(plane_, step, entry, key_side(plane_, step, key_token(column)));
         });
       }
       paint_ranges(step, entry, first_place(by_index), spare);
-      return join_level(joiner, kMixed, spare);
+      return join_level(joiner, kPartial, spare);
     }
     const Interval query = query_side(plane_, step, token);
     if (keys_count_up) return join_cells(joiner, cells_within(query, first_place(by_index)));
-    KeySurvey survey;
+    KeySummary summary;
     KeyEntries entries{nullptr, nullptr, columns_};
     if (places_count_up && from_tensor) {
       const View& table = plane_.views[step.key.view];
@@ -103,11 +103,11 @@ class TileFormula {
         if (step.relation == Relation::kKeyFlag) return join_flags(joiner, entries);
         const Interval accepted = keeps_value ? warp_hull(query) : everything();
         if (accepted.empty()) return joiner.state_given(false);
-        survey = survey_keys(entries, accepted);
+        summary = summarize_keys(entries, accepted);
       }
     }
     const bool keys_are_entries = entries.table && keeps_value;
-    return join_words(joiner, survey, [&](int column) {
+    return join_words(joiner, summary, [&](int column) {
       return keys_meeting(query, keys_are_entries
                                      ? only(value_at(*entries.table, entries.address_of(column)))
                                      : key_side(plane_, step, key_token(column)));
@@ -166,13 +166,13 @@ class TileFormula {
 
   // For any keys. Equal words in a row are tested once, and only if that can change a cell.
   template <class Test>
-  __device__ __forceinline__ TileState join_words(Joiner joiner, KeySurvey survey,
+  __device__ __forceinline__ TileState join_words(Joiner joiner, KeySummary summary,
                                                   Test test) const {
 #pragma unroll 1
     for (int word = 0; word < words();) {
-      const uint32_t later_changes = __funnelshift_rc(survey.changed, 0, word);
+      const uint32_t later_changes = __funnelshift_rc(summary.changed, 0, word);
       const int end = later_changes ? lesser(word + __ffs(later_changes), words()) : words();
-      const bool is_wanted = word == 0 ? survey.first_wanted : survey.wanted >> (word - 1) & 1;
+      const bool is_wanted = word == 0 ? summary.first_wanted : summary.wanted >> (word - 1) & 1;
       uint32_t bits = 0;
       if (is_wanted && (end > word + 1 || any_lane(joiner.open(word) != 0))) {
         bits = test(lesser(word * kLanes + lane_index(), columns_ - 1));

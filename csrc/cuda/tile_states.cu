@@ -15,7 +15,7 @@ __device__ __forceinline__ int evaluate_tile(const Geometry& geometry, const Pla
     for (int64_t column = columns.begin; column < columns.end; column += stack.columns) {
       const int count = int(lesser<int64_t>(columns.end - column, stack.columns));
       state |= TileFormula(geometry, plane, own_row, int(column), count).evaluate(stack);
-      if (state == kMixed) return state;
+      if (state == kPartial) return state;
     }
   }
   return state;
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreadsPerBlock, 1)
   int state = kEmpty;
   if (has_tile)
     state = bounds.decide(program, plane, flat_plane, row_tile, first_tile + lane, stack);
-  for (uint32_t left = lanes_where(state == kMixed); left; left &= left - 1) {
+  for (uint32_t left = lanes_where(state == kPartial); left; left &= left - 1) {
     const int owner = __ffs(left) - 1;
     const int exact =
         evaluate_tile(program, plane, tile_span(row_tile, job.tile_rows, program.rows),

@@ -98,7 +98,7 @@ template <class Cell>
 __device__ __forceinline__ void write_tile(const DenseJob& job, const OutputTile& tile,
                                            StackShape shape) {
   const uint32_t same_bits = tile.state == kFull ? kAllLanes : 0;
-  if (tile.state == kMixed) {
+  if (tile.state == kPartial) {
     write_vectors<Cell>(job, tile, shape, [](BitRow words, uint32_t shift) {
       return __funnelshift_r(words[0], words[1], shift);
     });
@@ -112,7 +112,7 @@ __device__ __forceinline__ void write_tile(const DenseJob& job, const OutputTile
     const BitRow words = bottom_row(shape, lane_index()).from(first);
     // The tile's last word has none after it.
     const uint32_t next = first % kLanes + count > kLanes ? words[1] : 0;
-    const uint32_t bits = tile.state == kMixed ? __funnelshift_r(words[0], next, first) : same_bits;
+    const uint32_t bits = tile.state == kPartial ? __funnelshift_r(words[0], next, first) : same_bits;
     write_scrap<Cell>(job, reinterpret_cast<char*>(cells + first), count * sizeof(Cell), bits);
   };
   const uint32_t columns = tile.columns_left;

@@ -124,7 +124,7 @@ void key_spans(py::handle output, py::list tensors, Numbers code, Numbers geomet
 
 void block_lists(py::handle first, py::handle second, py::handle third, py::handle fourth,
                  py::handle input) {
-  const Tensor mixed_counts(first, "mixed_counts"), mixed_indices(second, "mixed_indices");
+  const Tensor partial_counts(first, "partial_counts"), partial_indices(second, "partial_indices");
   const Tensor full_counts(third, "full_counts"), full_indices(fourth, "full_indices");
   const Tensor states(input, "states");
   states.require_dtype(Dtype::kUInt8);
@@ -137,13 +137,13 @@ void block_lists(py::handle first, py::handle second, py::handle third, py::hand
                     states.strides[0],
                     states.strides[1],
                     states.strides[2],
-                    table<int32_t>(mixed_counts, Dtype::kInt32, {planes, lines}),
-                    table<int32_t>(mixed_indices, Dtype::kInt32, {planes, lines, length}),
+                    table<int32_t>(partial_counts, Dtype::kInt32, {planes, lines}),
+                    table<int32_t>(partial_indices, Dtype::kInt32, {planes, lines, length}),
                     table<int32_t>(full_counts, Dtype::kInt32, {planes, lines}),
                     table<int32_t>(full_indices, Dtype::kInt32, {planes, lines, length})};
-  require_apart({&states, &mixed_counts, &mixed_indices, &full_counts, &full_indices});
-  if (mixed_counts.empty()) return;
-  prepare_new(mixed_indices);
+  require_apart({&states, &partial_counts, &partial_indices, &full_counts, &full_indices});
+  if (partial_counts.empty()) return;
+  prepare_new(partial_indices);
   prepare_new(full_indices);
   run(
       states, [&] { cpu::block_lists(job); },

@@ -80,7 +80,7 @@ class Decoder {
 
   void read_formula() {
     const int32_t count = code_.next("a number of steps", 1, kMaxLength - steps.size());
-    Formula formula{int32_t(steps.size()), count, true, Band()};
+    Formula formula{int32_t(steps.size()), count, true, BandWidths()};
     int depth = 0;
     for (int32_t i = 0; i < count; ++i) {
       const Step& step = steps.emplace_back(read_step());
@@ -89,11 +89,11 @@ class Decoder {
       depth = int(within(depth + pushes - merges, 1, kMaxDepth, "a stack depth"));
       stack_depth = greater(stack_depth, depth);
 
-      const bool is_window = step.relation == Relation::kWindow && !step.negate &&
+      const bool is_band = step.relation == Relation::kBand && !step.negate &&
                              step.query.reads == Reads::kPosition &&
                              step.key.reads == Reads::kPosition;
-      formula.is_band &= (i == 0 || step.join == Join::kAnd) && (is_window || step.ignores_query);
-      if (is_window) {
+      formula.has_one_band &= (i == 0 || step.join == Join::kAnd) && (is_band || step.ignores_query);
+      if (is_band) {
         formula.band = {lesser(formula.band.left, step.left),
                         lesser(formula.band.right, step.right)};
       }
@@ -122,29 +122,29 @@ class Decoder {
       case Relation::kAlways:
         step.ignores_query = true;
         break;
-      case Relation::kWindow:
+      case Relation::kBand:
         read_sources();
         step.left = code_.next("a window bound", -1);
         step.right = code_.next("a window bound", -1);
         break;
       case Relation::kSinks:
-      case Relation::kChunk:
-      case Relation::kBlock:
-      case Relation::kResidue:
+      case Relation::kSameChunk:
+      case Relation::kUpToChunk:
+      case Relation::kSameResidue:
         read_sources();
         step.size = code_.next("a size", step.relation == Relation::kSinks ? 0 : 1);
         break;
-      case Relation::kGroup:
+      case Relation::kSameGroup:
         read_sources();
         break;
-      case Relation::kWithin:
+      case Relation::kKeyWithin:
         step.key = source();
         step.fixed.low = code_.next("a least key");
         step.fixed.high = code_.next("a greatest key");
         if (step.fixed.empty()) step.fixed = nothing();
         step.ignores_query = true;
         break;
-      case Relation::kBelow:
+      case Relation::kKeyBelow:
         step.key = source();
         step.data = view(Shape::kPerSample);
         step.ignores_query = true;
@@ -156,7 +156,7 @@ class Decoder {
       case Relation::kQueryFlag:
         step.query = flags();
         break;
-      case Relation::kSegment:
+      case Relation::kSameSegment:
         step.data = view(Shape::kPerToken);
         break;
       case Relation::kAncestor:
@@ -176,7 +176,7 @@ class Decoder {
         step.scattered = lows.items != 1;
         break;
       }
-      case Relation::kSelected:
+      case Relation::kSelection:
         read_sources();
         read_blocks();
         step.data = view(Shape::kPerEntry);

@@ -10,20 +10,20 @@ inline const char* name_of(Relation relation) {
       // clang-format off
     case Relation::kMerge: return "MERGE";
     case Relation::kAlways: return "ALWAYS";
-    case Relation::kWindow: return "WINDOW";
+    case Relation::kBand: return "BAND";
     case Relation::kSinks: return "SINKS";
-    case Relation::kChunk: return "CHUNK";
-    case Relation::kBlock: return "BLOCK";
-    case Relation::kResidue: return "RESIDUE";
-    case Relation::kGroup: return "GROUP";
-    case Relation::kWithin: return "WITHIN";
-    case Relation::kBelow: return "BELOW";
+    case Relation::kSameChunk: return "SAME_CHUNK";
+    case Relation::kUpToChunk: return "UP_TO_CHUNK";
+    case Relation::kSameResidue: return "SAME_RESIDUE";
+    case Relation::kSameGroup: return "SAME_GROUP";
+    case Relation::kKeyWithin: return "KEY_WITHIN";
+    case Relation::kKeyBelow: return "KEY_BELOW";
     case Relation::kKeyFlag: return "KEY_FLAG";
     case Relation::kQueryFlag: return "QUERY_FLAG";
-    case Relation::kSegment: return "SEGMENT";
+    case Relation::kSameSegment: return "SAME_SEGMENT";
     case Relation::kAncestor: return "ANCESTOR";
     case Relation::kRanges: return "RANGES";
-    case Relation::kSelected: return "SELECTED";
+    case Relation::kSelection: return "SELECTION";
     case Relation::kTable: return "TABLE";
   }
   return nullptr;
@@ -61,7 +61,7 @@ inline const char* name_of(TileState state) {
   switch (state) {
     case kFull: return "FULL";
     case kEmpty: return "EMPTY";
-    case kMixed: return "MIXED";
+    case kPartial: return "PARTIAL";
       // clang-format on
   }
   return nullptr;

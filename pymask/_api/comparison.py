@@ -11,8 +11,8 @@ from .._backends.request import Request
 from .._core import checks
 from .._core.geometry import Origin
 from .._mask import Mask
-from .._outputs.differences import Difference, cells_of, difference
-from .._outputs.scripts import SAMPLE, ignores_sample
+from .._outputs.differences import Mismatch, cells_of, find_mismatch
+from .._outputs.scripts import B_IDX, ignores_sample
 from .._patterns.block_masks import read_block_mask
 from .._patterns.functions.pattern import from_mask_mod
 from .._patterns.tables import from_dense
@@ -53,7 +53,7 @@ def assert_same_mask(a: Any, b: Any, q_len: int, kv_len: int | None = None, **ge
     shapes = [list(requests[name].geometry.shape()) for name in sides]
     if any(one != other and 1 not in (one, other) for one, other in zip(*shapes, strict=True)):
         raise AssertionError(f"a has the shape {shapes[0]}, and b has {shapes[1]}")
-    if found := difference(requests["a"], requests["b"]):
+    if found := find_mismatch(requests["a"], requests["b"]):
         raise AssertionError(_message(requests["a"], requests["b"], found))
 
 
@@ -96,7 +96,7 @@ def _function(function: Callable[..., Tensor], sizes: list[int | None]) -> Mask:
     """A size that nobody gave is 1 if the function's own tensors show that there is no second index."""
 
     def has_only_one(axis: int) -> bool:
-        if axis == SAMPLE and ignores_sample(function):
+        if axis == B_IDX and ignores_sample(function):
             return True
         try:
             function(*(torch.tensor(int(place == axis)) for place in range(4)))
@@ -134,7 +134,7 @@ def _block_mask(name: str, blocks: Any, lengths: tuple[int, int], sizes: list[in
     return Mask(read_block_mask(blocks, _function(blocks.mask_mod, sizes)._formula))
 
 
-def _message(a: Request, b: Request, found: Difference) -> str:
+def _message(a: Request, b: Request, found: Mismatch) -> str:
     sample, head, row, column = found.first
     q_len, kv_len = a.geometry.shape()[2:]
     rows = range(max(0, row - _ROWS_AROUND), min(q_len, row + _ROWS_AROUND + 1))

@@ -10,8 +10,8 @@ from .._core.expression import AllOf
 from .._core.geometry import Geometry
 from .._core.operands import ATTENTION_MASK, Operand, TensorLike, check_offset, is_array, operand, per_sample
 from .._core.pattern import Formula
-from .._core.slips import warn_of_slip
 from .._core.tracing import is_jit_tracing
+from .._core.warnings import warn_at_caller
 from .._outputs.dense import write
 from .._patterns.padding import Padding
 from .._patterns.windows import Causal, SlidingWindow
@@ -72,7 +72,7 @@ def causal_mask(
         size = integer("sliding_window", sliding_window, 1, INT64_MAX, ". Use None for no window")
         formula = SlidingWindow(size)
 
-    hidden = checks.hidden_value(fill, checks.mask_dtype(dtype))
+    hidden = checks.fill_value(fill, checks.mask_dtype(dtype))
     valid = None if attention_mask is None else operand(ATTENTION_MASK, attention_mask)
     if valid is not None:
         formula = AllOf((formula, Padding(valid)))
@@ -126,7 +126,7 @@ def _warn_if_queries_outrun_keys(geometry: Geometry) -> None:
             return
         end += int(rows.places.tensor.long().max())
     if end > columns.offset + columns.length:
-        warn_of_slip(
+        warn_at_caller(
             f"the last query is at position {end - 1}, after the last key at "
             f"{columns.offset + columns.length - 1}, so it cannot see itself. For a cache that has dropped "
             f"its first keys, kv_offset={end - columns.length} was probably meant. If those keys are meant, "
@@ -162,6 +162,6 @@ def padding_mask(
     tensor([[[[     0.,      0., -65504.]]]], dtype=torch.float16)
     """
     valid = operand(ATTENTION_MASK, attention_mask)
-    hidden = checks.hidden_value(fill, checks.mask_dtype(dtype))
+    hidden = checks.fill_value(fill, checks.mask_dtype(dtype))
     request = bind(Padding(valid), q_len, valid.tensor.shape[-1], backend=backend)
     return write(request, request.geometry.shape(), dtype, hidden)

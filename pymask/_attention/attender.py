@@ -11,8 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from .. import _compat
 from .._backends import native
 from .._backends.request import Request
-from .._core.tracing import PLAIN, PORTABLE, TRACED, is_capturing, surely
-from .._outputs.proofs import shortcut
+from .._core.tracing import ATEN_ONLY, EAGER, TRACED, is_capturing, statically_known_true
+from .._outputs.proofs import prove_is_causal
 from . import chained, dense, flex, op, tiles, varlen
 from .choice import MAX_DENSE_CELLS, Facts, Form, Setting, Unserved, choose, refusal
 from .dense import Result
@@ -46,7 +46,7 @@ class Attender:
         if scoring.scale is not None and scoring.scale <= 0:
             query = -query if scoring.scale < 0 else query * 0
             scoring = scoring._replace(scale=-scoring.scale or 1.0)
-        if method == "auto" and query.is_cpu and self._request.geometry.mode is PLAIN:
+        if method == "auto" and query.is_cpu and self._request.geometry.mode is EAGER:
             quick = self._small_step(query, key, value, scoring)
             if quick is not None:
                 return quick, None
@@ -81,7 +81,7 @@ class Attender:
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, method: str, device: str
     ) -> Result:
         batch, heads, rows, _ = query.shape
-        if surely(batch * heads * rows * key.shape[2] == 0):
+        if statically_known_true(batch * heads * rows * key.shape[2] == 0):
             return dense.nothing(query, key, value, scoring)
         facts = self._facts(query, key, value, scoring, method, device)
         if method != "auto":
@@ -163,7 +163,7 @@ class Attender:
     def _setting(self, query: Tensor) -> Setting:
         request = self._request
         mode = request.geometry.mode
-        if mode is PORTABLE or _compat.has_forward_ad():
+        if mode is ATEN_ONLY or _compat.has_forward_ad():
             return _OPAQUE
         if mode is TRACED:
             if request.backend is not native or _compat.has_transform():
@@ -208,7 +208,7 @@ class Attender:
         return self._once((batch, heads, size, style), lambda: plan(self._request, batch, heads, size, style))
 
     def _proof(self) -> bool | None:
-        return self._once("proof", lambda: shortcut(self._request, allow_sync=False))
+        return self._once("proof", lambda: prove_is_causal(self._request, allow_sync=False))
 
     def _visible(self) -> Piece:
         return self._once("visible", lambda: visible(self._request))
@@ -231,7 +231,11 @@ def _warn_if_slow(method: str, facts: Facts) -> None:
     """Says so when "auto" is left with a method that takes much more time or memory."""
     if method == "dense":
         needs_mask = facts.form is not _NO_TENSOR
-        if facts.setting is _OPAQUE and needs_mask and surely(facts.dense_cells() > MAX_DENSE_CELLS):
+        if (
+            facts.setting is _OPAQUE
+            and needs_mask
+            and statically_known_true(facts.dense_cells() > MAX_DENSE_CELLS)
+        ):
             _warn(
                 f"pymask.attention is building the dense mask, and skips nothing, under {_OPAQUE.value}. "
                 'Pass method="dense" to choose that without this warning.'

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._core.tracing import surely
+from .._core.tracing import statically_known_true
 
 METHODS = ("auto", "dense", "tiles", "flex", "varlen")
 
@@ -69,18 +69,22 @@ class Facts(NamedTuple):
 def choose(facts: Facts) -> list[str]:
     """The methods to try, in order. The last cannot fail."""
     suits_sdpa = not (facts.changes_scores or facts.needs_lse)
-    is_plain = facts.form is Form.NO_TENSOR and suits_sdpa
+    needs_no_mask = facts.form is Form.NO_TENSOR and suits_sdpa
     if facts.device == "cpu":
         # With dropout or values of another size, the CPU's SDPA builds every score.
-        is_fused = is_plain and not facts.has_dropout and facts.head_sizes[0] == facts.head_sizes[1]
+        is_fused = needs_no_mask and not facts.has_dropout and facts.head_sizes[0] == facts.head_sizes[1]
         return ["dense" if is_fused or facts.setting is Setting.OPAQUE else "tiles"]
-    if (is_plain and facts.dtype is not torch.float64) or facts.setting is Setting.OPAQUE or _is_small(facts):
+    if (
+        (needs_no_mask and facts.dtype is not torch.float64)
+        or facts.setting is Setting.OPAQUE
+        or _is_small(facts)
+    ):
         return ["dense"]
     if facts.setting in (Setting.COMPILED, Setting.TRACED):
         if not refusal("flex", facts):
             return ["flex"]
         # Tiles sync and do not fuse there. With symbolic sizes, this compiles once for each side.
-        return ["dense" if is_plain or facts.dense_cells() <= MAX_DENSE_CELLS else "tiles"]
+        return ["dense" if needs_no_mask or facts.dense_cells() <= MAX_DENSE_CELLS else "tiles"]
     # Padding makes no sync under flex, and is seldom exact under varlen.
     if facts.form is not Form.PADDED and not refusal("varlen", facts):
         return ["varlen", *([] if refusal("flex", facts) else ["flex"]), "tiles"]
@@ -97,10 +101,14 @@ def _is_small(facts: Facts) -> bool:
     """A symbolic size never counts as small, since a guard on it would compile twice."""
     batch, heads, rows, keys = facts.shape
     if facts.is_fused():
-        return surely(batch * heads * rows * keys <= _FEW_FUSED_SCORES) or surely(rows <= FEW_ROWS)
+        return statically_known_true(
+            batch * heads * rows * keys <= _FEW_FUSED_SCORES
+        ) or statically_known_true(rows <= FEW_ROWS)
     # Matmuls widen the keys too, which in a decode step are far larger than the scores.
     widened = facts.key_planes * keys * facts.head_sizes[0]
-    return surely(batch * heads * rows * keys <= _FEW_BUILT_SCORES) and surely(widened <= _FEW_BUILT_SCORES)
+    return statically_known_true(batch * heads * rows * keys <= _FEW_BUILT_SCORES) and statically_known_true(
+        widened <= _FEW_BUILT_SCORES
+    )
 
 
 def refusal(method: str, facts: Facts) -> str:

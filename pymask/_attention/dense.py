@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from .._backends.request import Request
 from .._compat import constant_when_compiled, has_transform
 from .._core.geometry import CPU
-from .._core.tracing import PORTABLE, smaller, surely
+from .._core.tracing import ATEN_ONLY, statically_known_true, sym_min
 from .._outputs.sdpa import sdpa_tensor
 from . import biases
 from .choice import FEW_ROWS, MAX_GRID_SIZE
@@ -27,8 +27,8 @@ _ALL = Part(None, None, [])
 
 def unmasked(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, is_causal: bool) -> Result:
     """For a mask that is proven to need no tensor."""
-    if is_causal and not surely(key.shape[2] <= query.shape[2]):  # no row sees the later keys
-        count = smaller(query.shape[2], key.shape[2])
+    if is_causal and not statically_known_true(key.shape[2] <= query.shape[2]):  # no row sees the later keys
+        count = sym_min(query.shape[2], key.shape[2])
         key, value = key.narrow(2, 0, count), value.narrow(2, 0, count)
     return _sdpa(query, key, value, None, is_causal, scoring), None
 
@@ -95,7 +95,7 @@ def attend(
 ) -> Result:
     """It writes into `bias`."""
     geometry = request.geometry
-    if geometry.device == CPU and geometry.mode is not PORTABLE:
+    if geometry.device == CPU and geometry.mode is not ATEN_ONLY:
         key, value = biases.without_unseen(key, bias), biases.without_unseen(value, bias)
     # What a row without keys gives depends on SDPA's backend, so it is opened and then zeroed.
     is_empty = biases.empty_rows(bias)
@@ -133,7 +133,7 @@ def _sdpa(
     batch, heads, rows, _ = query.shape
     if key.shape[0] != batch:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
-    if query.is_cuda and surely(batch > MAX_GRID_SIZE):
+    if query.is_cuda and statically_known_true(batch > MAX_GRID_SIZE):
         tensors = [each.expand(batch, -1, -1, -1).split(MAX_GRID_SIZE) for each in (query, key, value)]
         of_bias = (
             [None] * len(tensors[0]) if bias is None else bias.expand(batch, -1, -1, -1).split(MAX_GRID_SIZE)
@@ -157,8 +157,8 @@ def _sdpa(
     is_decoding = (
         query.is_cuda
         and not is_dynamo_compiling()
-        and surely(rows <= FEW_ROWS)
-        and surely(rows < key.shape[2])
+        and statically_known_true(rows <= FEW_ROWS)
+        and statically_known_true(rows < key.shape[2])
     )
     with _without_cudnn() if is_decoding else contextlib.nullcontext():
         output = F.scaled_dot_product_attention(

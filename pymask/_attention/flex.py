@@ -13,7 +13,7 @@ from .. import _compat
 from .._backends import ops
 from .._backends.request import Request
 from .._core.geometry import CPU
-from .._core.tracing import surely
+from .._core.tracing import statically_known_true
 from .._outputs.block_mask import to_block_mask
 from .choice import MAX_GRID_SIZE, Unserved
 from .dense import Result
@@ -71,7 +71,7 @@ def attend(
         "score_mod": _score_mod(request, query, scoring),
         "block_mask": blocks.mask,
         "scale": scoring.scale,
-        "enable_gqa": not surely(key.shape[1] == query.shape[1]),
+        "enable_gqa": not statically_known_true(key.shape[1] == query.shape[1]),
         "kernel_options": _kernel_options(query, key, value),
     }
     arguments = query, key, value, options, scoring.wants_lse or scoring.sinks is not None
@@ -95,8 +95,8 @@ def _kernel_options(query: Tensor, key: Tensor, value: Tensor) -> dict[str, Any]
         options = {f"BLOCK_{side}": tile for side in ("M", "N", "M1", "N1", "M2", "N2")}
         options |= {"num_stages": 2, "num_warps": 4}
     # The decoding kernel needs all rows of a group of heads in one tile, and a block for each head of keys.
-    fits_tile = surely(rows * (heads // key.shape[1]) <= (tile or _BLOCK))
-    if not (fits_tile and surely(batch * key.shape[1] <= MAX_GRID_SIZE)):
+    fits_tile = statically_known_true(rows * (heads // key.shape[1]) <= (tile or _BLOCK))
+    if not (fits_tile and statically_known_true(batch * key.shape[1] <= MAX_GRID_SIZE)):
         options["BACKEND"] = "TRITON"
     return options
 

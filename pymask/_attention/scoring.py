@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import ceil_div
-from .._core.tracing import surely
+from .._core.tracing import statically_known_true
 
 _MAX_COPIED = 2**24  # elements of keys or values
 
@@ -58,7 +58,7 @@ def weighted(weights: Tensor, per_key: Tensor) -> Tensor:
 
 def _in_parts(tensor: Tensor, per_key: Tensor, dim: int) -> tuple[Tensor, ...]:
     """Cuts the keys' dimension. A matmul may copy its operands, and must not copy a whole cache."""
-    if not surely(per_key.numel() > _MAX_COPIED):
+    if not statically_known_true(per_key.numel() > _MAX_COPIED):
         return (tensor,)
     return tensor.chunk(ceil_div(per_key.numel(), _MAX_COPIED), dim)
 

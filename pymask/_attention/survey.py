@@ -23,8 +23,8 @@ from .._backends.request import Request
 from .._core.checks import MAX_LENGTH, ceil_div
 from .._core.expression import bounded, leaves
 from .._core.geometry import CPU, START
-from .._core.tracing import PLAIN
-from .._core.wire import EMPTY, FULL
+from .._core.opcodes import EMPTY, FULL
+from .._core.tracing import EAGER
 from .._outputs.tiles import tile_states
 
 CELLS, CORE_BEGIN, CORE_END, IS_TRIANGLE, SPAN_COUNT, SPANS = range(6)
@@ -54,7 +54,7 @@ def _from_kernel(request: Request, line_rows: int, narrowest_gap: int, slots: in
     batch, heads, q_len, kv_len = request.geometry.shape()
     lines = ceil_div(q_len, line_rows)
     table = torch.empty(batch, heads, lines, SPANS + 2 * slots, dtype=torch.int64, device=CPU)
-    (extension.kernels.key_spans if request.geometry.mode is PLAIN else ops.key_spans)(
+    (extension.kernels.key_spans if request.geometry.mode is EAGER else ops.key_spans)(
         table, *native.placed(request, START), q_len, kv_len, line_rows, narrowest_gap
     )
     return table

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._core.checks import MAX_OFFSET, describe, integer, length
 from .._core.expression import ByHead, leaves
 from .._core.geometry import CPU, Axis, Geometry
+from .._core.opcodes import LISTED, SHIFTED
 from .._core.operands import (
     FLAGS,
     KV_INDICES,
@@ -23,9 +24,8 @@ from .._core.operands import (
 )
 from .._core.pattern import Formula, Pattern
 from .._core.primitives import Opaque
-from .._core.slips import warn_of_slip
-from .._core.tracing import PLAIN, PORTABLE, TRACED, has_values, is_capturing, mode_for
-from .._core.wire import LISTED, SHIFTED
+from .._core.tracing import ATEN_ONLY, EAGER, TRACED, has_values, is_capturing, mode_for
+from .._core.warnings import warn_at_caller
 from . import extension, native, opaque, reference
 from .request import Backend, Request
 
@@ -90,13 +90,13 @@ def bind(
             _check_reach(role, shape[-1], rows, columns)
 
     mode = mode_for(tensors)
-    if mode is not PORTABLE and target == _META:
+    if mode is not ATEN_ONLY and target == _META:
         mode = TRACED
     chosen: Backend = native if extension.uses_native(backend, target, mode) else reference
     request = Request(formula, Geometry(batch, heads, rows, columns, target, mode), chosen)
     if not trusted and has_values(mode):
         for held in operands:
-            check_values(held, chosen is native and mode is PLAIN)
+            check_values(held, chosen is native and mode is EAGER)
             if warns and held.role.must_reach and held.tensor.shape[-1] > columns.length:
                 _warn_if_unplaced(held, request.geometry)
     if sized:
@@ -107,8 +107,8 @@ def bind(
         # A caller who gave both has said where the mask lies.
         if warns and has_values(mode) and (kv_len is None or rows.is_implied):
             for pattern in sized:
-                if slip := pattern.slip(request.geometry, known_batch if batch == 1 else batch):
-                    warn_of_slip(slip)
+                if warning := pattern.warning(request.geometry, known_batch if batch == 1 else batch):
+                    warn_at_caller(warning)
     if must_move:
         request = request.with_operands(lambda held: held.to(target))
     return for_any_function(request) if sized and chosen is native else request
@@ -205,7 +205,7 @@ def _warn_if_unplaced(held: Operand, geometry: Geometry) -> None:
     if not geometry.is_unplaced():
         return
     tokens, q_len, keys = held.tensor.shape[-1], geometry.rows.length, geometry.columns.length
-    warn_of_slip(
+    warn_at_caller(
         f"{held.role.name} covers {tokens} tokens, but there are {keys} keys, so only its first {keys} "
         f"entries are read. If all are keys, kv_len={tokens} was meant. For a cache that has dropped its "
         f"first keys, pass kv_offset={tokens - keys}. If the first entries are meant, "

@@ -10,7 +10,7 @@ import torch
 from .._compat import constant_when_compiled, is_in_bad_fork
 from .._core.checks import describe
 from .._core.geometry import CPU
-from .._core.tracing import PLAIN, PORTABLE, Mode
+from .._core.tracing import ATEN_ONLY, EAGER, Mode
 from .._version import __version__
 
 _BACKENDS = ("auto", "native", "python")
@@ -51,10 +51,10 @@ def uses_native(backend: object, device: torch.device, mode: Mode) -> bool:
         raise TypeError(f"backend must be one of {_BACKENDS}, got {describe(backend)}")
     name = "backend"
     if backend == "auto":
-        if mode is PORTABLE:
+        if mode is ATEN_ONLY:
             return False
         # os.environ takes a twentieth of a decode step to find nothing.
-        setting = kernels.setting if mode is PLAIN and not import_problem else os.environ.get
+        setting = kernels.setting if mode is EAGER and not import_problem else os.environ.get
         name, backend = "PYMASK_BACKEND", setting("PYMASK_BACKEND") or "auto"
     if backend not in _BACKENDS:
         raise ValueError(f"{name} must be one of {_BACKENDS}, got {backend!r}")

@@ -11,7 +11,7 @@ from .._core.geometry import START, Axis, Geometry, Origin
 from .._core.operands import KV_INDICES, Q_INDICES, Operand, Role
 from .._core.pattern import Formula
 from .._core.program import Program, head_choices
-from .._core.tracing import PLAIN
+from .._core.tracing import EAGER
 from . import extension, ops
 from .request import Request, Shape
 
@@ -50,7 +50,7 @@ def restored(arguments: Placed, shape: Shape, device: torch.device) -> Request:
 
     rows = axis(shape[2], numbers[3], numbers[4], row_places, Q_INDICES)
     columns = axis(shape[3], numbers[6], numbers[7], column_places, KV_INDICES)
-    geometry = Geometry(shape[0], shape[1], rows, columns, device, PLAIN)
+    geometry = Geometry(shape[0], shape[1], rows, columns, device, EAGER)
     return Request(RESTORED, geometry, sys.modules[__name__], _program=Program(tensors, code))
 
 
@@ -63,12 +63,12 @@ def dense(
     unmask_empty_rows: bool,
     out: Tensor | None,
 ) -> Tensor:
-    is_new, is_plain = out is None, request.geometry.mode is PLAIN
+    is_new, is_eager = out is None, request.geometry.mode is EAGER
     if out is None:
         out = torch.empty(*shape, dtype=dtype, device=request.geometry.device)
-    elif is_plain:
+    elif is_eager:
         torch.autograd.graph.increment_version(out)  # as the op would
-    (ops.dense_kernel if is_plain else ops.dense)(
+    (ops.dense_kernel if is_eager else ops.dense)(
         out, *placed(request, origin), hidden, unmask_empty_rows, is_new
     )
     return out
@@ -125,7 +125,7 @@ def holds_only_flags(valid: Tensor) -> bool:
     return valid.dtype in INTEGERS and extension.kernels.only_zeros_and_ones(valid)
 
 
-def all_nonzero(valid: Tensor, begin: int, end: int, is_plain: bool) -> bool:
-    if is_plain and valid.is_cpu and valid.dim() <= 2 and not extension.import_problem:
+def all_nonzero(valid: Tensor, begin: int, end: int, is_eager: bool) -> bool:
+    if is_eager and valid.is_cpu and valid.dim() <= 2 and not extension.import_problem:
         return extension.kernels.all_nonzero(valid, begin, end)
     return bool((valid[..., begin:end] != 0).all())

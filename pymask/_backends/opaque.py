@@ -13,8 +13,8 @@ from torch import Tensor
 from .._core.checks import ceil_div
 from .._core.expression import enclosed, leaves
 from .._core.geometry import Origin
+from .._core.opcodes import EMPTY, FULL
 from .._core.primitives import Lowered, Opaque, Primitive
-from .._core.wire import EMPTY, FULL
 from . import native, reference
 from .native import block_lists as block_lists
 from .native import rank_tree as rank_tree

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import FLOATS, hidden_value
+from .._core.checks import FLOATS, fill_value
 from . import extension
 
 _library = torch.library.Library("pymask", "DEF")
@@ -20,7 +20,7 @@ def _cell_bits(hidden: float, sign: float, dtype: torch.dtype) -> int:
     """Without `sign`, the cache would take -0.0 for 0.0."""
     if dtype not in FLOATS:
         return 0
-    value = hidden_value(hidden, dtype)
+    value = fill_value(hidden, dtype)
     if dtype is torch.float64:
         return int.from_bytes(struct.pack("<d", value), "little")
     single = struct.pack("<f", value)
@@ -79,7 +79,7 @@ key_spans = _register(
     "key_spans", ["out"], f"{PLACED_PROGRAM}, SymInt q_len, SymInt kv_len, int line_rows, int narrowest_gap"
 )
 block_lists = _register(
-    "block_lists", ["mixed_counts", "mixed_indices", "full_counts", "full_indices"], "Tensor states"
+    "block_lists", ["partial_counts", "partial_indices", "full_counts", "full_indices"], "Tensor states"
 )
 tree_ranks = _register("tree_ranks", ["out"], "Tensor parents")
 

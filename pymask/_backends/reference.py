@@ -10,10 +10,10 @@ from torch import Tensor
 
 from .._core.expression import AllOf, Branch, ByHead, Not
 from .._core.geometry import START, Geometry, Origin
+from .._core.opcodes import FULL, LISTED, PARTIAL
 from .._core.pattern import Formula
 from .._core.rules import EVERY, Cells, Rule, ancestor_jumps
-from .._core.tracing import surely
-from .._core.wire import FULL, LISTED, MIXED
+from .._core.tracing import statically_known_true
 from .request import Request, Shape
 
 # Temporaries grow with this, and not with the mask.
@@ -96,7 +96,9 @@ def dense(
     samples, heads, rows, columns = shape
     if not geometry.has_values():
         # Traced code asks for no other part than a single row or column of a mask that repeats it.
-        first_row, first_column = (slice(1) if surely(size == 1) else EVERY for size in (rows, columns))
+        first_row, first_column = (
+            slice(1) if statically_known_true(size == 1) else EVERY for size in (rows, columns)
+        )
         whole = values(Cells(EVERY, EVERY, first_row, first_column)).expand(shape)
         return whole.clone(memory_format=torch.contiguous_format) if out is None else out.copy_(whole)
     if out is None:
@@ -133,7 +135,7 @@ def block_lists(states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         counts = chosen.sum(-1, dtype=torch.int32).contiguous()
         return counts, order.to(torch.int32, memory_format=torch.contiguous_format)
 
-    return *listed(states == MIXED), *listed(states == FULL)
+    return *listed(states == PARTIAL), *listed(states == FULL)
 
 
 def rank_tree(parents: Tensor) -> Tensor:

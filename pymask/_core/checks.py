@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .tracing import has_values, is_jit_tracing, mode_for, surely
+from .tracing import has_values, is_jit_tracing, mode_for, statically_known_true
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 MAX_LENGTH = 2**31 - 1
@@ -48,8 +48,8 @@ def integer(name: str, value: Any, low: int, high: int, advice: str = "") -> int
         raise TypeError(f"{name} must be an int, got {describe(value)}")
     number = cast(int, value) if isinstance(value, (int, torch.SymInt)) else operator.index(value)
     # A guard on a far limit would narrow the range of an exported size.
-    too_low = number < low if low >= 0 else surely(number < low)
-    if too_low or surely(number > high):
+    too_low = number < low if low >= 0 else statically_known_true(number < low)
+    if too_low or statically_known_true(number > high):
         raise ValueError(f"{name} must be from {low} to {high}, got {describe(number)}{advice}")
     return number
 
@@ -87,7 +87,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def output_size(batch: int, heads: int, rows: int, columns: int) -> None:
-    if surely(batch * heads * rows * columns > MAX_CELLS):
+    if statically_known_true(batch * heads * rows * columns > MAX_CELLS):
         raise ValueError(
             f"an output may have at most 2**40 elements, got {batch} x {heads} x {rows} x {columns}. "
             "Build a share of the rows with q_offset, or use to_block_mask with large blocks"
@@ -100,7 +100,7 @@ def mask_dtype(dtype: object, name: str = "dtype") -> torch.dtype:
     raise TypeError(f"{name} must be torch.bool, float16, bfloat16, float32 or float64, got {dtype!r}")
 
 
-def hidden_value(fill: object, dtype: torch.dtype) -> float:
+def fill_value(fill: object, dtype: torch.dtype) -> float:
     """What a hidden cell holds."""
     # No float here is a global: under dynamic=True, dynamo would make it an input and compile twice.
     if fill is None:

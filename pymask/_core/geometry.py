@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .opcodes import COUNTED, LISTED
 from .operands import Operand
 from .tracing import Mode, has_values, is_capturing
-from .wire import COUNTED, LISTED
 
 CPU = torch.device("cpu")
 

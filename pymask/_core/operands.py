@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .checks import INTEGERS, MAX_LENGTH, MAX_OFFSET, describe
-from .tracing import has_values, is_capturing, mode_for, surely
+from .tracing import has_values, is_capturing, mode_for, statically_known_true
 
 
 class _Array(Protocol):
@@ -20,7 +20,7 @@ TensorLike: TypeAlias = Tensor | Sequence[Any] | _Array
 Check: TypeAlias = Callable[[str, Tensor], None]
 
 # The dtypes that a role takes, as its errors name them. Flags hold 0 and 1.
-WHOLE, FLAGS, BOOLS = "an integer", "a bool, integer or floating", "the bool"
+INTS, FLAGS, BOOLS = "an integer", "a bool, integer or floating", "the bool"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Role:
     batched_from: int  # the least rank at which the first dimension is the batch
     check_values: Check | None = None
     must_reach: bool = False  # it is read by position, so it must cover the tokens
-    dtypes: str = WHOLE
+    dtypes: str = INTS
 
 
 class Operand:
@@ -92,7 +92,9 @@ def operand(role: Role, value: object) -> Operand:
         if not (role.dtypes == FLAGS and role.must_reach and _is_one_row(shape)):
             raise ValueError(f"{role.name} must be {role.shapes}, got shape {list(shape)}")
         tensor = _without_unit_dimensions(role.name, tensor)
-    if surely(tensor.numel() > MAX_LENGTH) and any(surely(size > MAX_LENGTH) for size in shape):
+    if statically_known_true(tensor.numel() > MAX_LENGTH) and any(
+        statically_known_true(size > MAX_LENGTH) for size in shape
+    ):
         raise ValueError(f"{role.name} must have no size above {MAX_LENGTH}, got shape {list(shape)}")
     return Operand(role, tensor, portable or (len(shape) == 0 and tensor.is_cpu))
 
@@ -127,7 +129,7 @@ def _from_host(role: Role, value: Any) -> Tensor:
         raise TypeError(f"{role.name} must be a tensor, a list or a NumPy array, got {describe(value)}")
     if is_dynamo_compiling():
         tensor = torch.as_tensor(value, device="cpu")
-        return tensor.long() if surely(tensor.numel() == 0) else tensor
+        return tensor.long() if statically_known_true(tensor.numel() == 0) else tensor
     try:
         if hasattr(value, "__array__"):
             # torch takes neither negative strides nor a foreign byte order.

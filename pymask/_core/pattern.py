@@ -13,7 +13,7 @@ from .geometry import Geometry
 from .operands import Operand
 from .primitives import POSITION, Lowered, Source, at_position
 from .rules import Rule, only_for, read
-from .tracing import surely
+from .tracing import statically_known_true
 
 
 class Pattern:
@@ -29,7 +29,7 @@ class Pattern:
     # Optional: all that decides the lowering, where that uses the operands as they are and ignores the
     # geometry. Masks of equal keys share their code, which is a third of a decode step's time.
     cache_key: Hashable = None
-    has_sizes: bool = False  # whether `fit` and `slip` must be asked
+    has_sizes: bool = False  # whether `fit` and `warning` must be asked
     calls_function: bool = False  # whether it reads things that are not among its operands
 
     def __init_subclass__(cls) -> None:
@@ -49,7 +49,7 @@ class Pattern:
         """
         return 1, 1
 
-    def slip(self, geometry: Geometry, batch: int | None) -> str:
+    def warning(self, geometry: Geometry, batch: int | None) -> str:
         """The text of a MaskWarning, if the geometry is legal and yet almost surely not what was meant."""
         return ""
 
@@ -100,10 +100,10 @@ class PositionPattern(Pattern):
         return self.lower_on(POSITION, geometry)
 
     def at(self, positions: Operand) -> Pattern:
-        return Placed(self, positions)
+        return AtPositions(self, positions)
 
 
-class Placed(Pattern):
+class AtPositions(Pattern):
     """`pattern.at(positions)`."""
 
     def __init__(self, pattern: PositionPattern, positions: Operand) -> None:
@@ -180,7 +180,7 @@ def are_same(one: object, other: object) -> bool:
         return len(one) == len(other) and all(are_same(*pair) for pair in zip(one, other, strict=True))
     if isinstance(one, Operand) and isinstance(other, Operand):
         return one.tensor is other.tensor
-    return isinstance(one, int) and isinstance(other, int) and surely(one == other)
+    return isinstance(one, int) and isinstance(other, int) and statically_known_true(one == other)
 
 
 def text(formula: Formula, nested: bool = False) -> str:

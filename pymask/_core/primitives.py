@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .expression import Expression, leaves
 from .geometry import Axis
+from .opcodes import Reads, Relation
 from .rules import read
-from .wire import Reads, Relation
 
 _POSITION, _INDEX, _AT_POSITION, _AT_INDEX = map(int, Reads)
 
@@ -105,7 +105,7 @@ class Comparison(Primitive):
 class Band(Comparison):
     """`q - left <= k <= q + right`, where None is unbounded. With both 0, it tests equality."""
 
-    relation = Relation.WINDOW.value
+    relation = Relation.BAND.value
     left: int | None
     right: int | None
 
@@ -138,35 +138,35 @@ class SameChunk(_Sized):
     """`k // size == q // size`."""
 
     __slots__ = ()
-    relation = Relation.CHUNK.value
+    relation = Relation.SAME_CHUNK.value
 
 
 class UpToChunk(_Sized):
     """`k // size <= q // size`."""
 
     __slots__ = ()
-    relation = Relation.BLOCK.value
+    relation = Relation.UP_TO_CHUNK.value
 
 
 class SameResidue(_Sized):
     """`k % size == q % size`."""
 
     __slots__ = ()
-    relation = Relation.RESIDUE.value
+    relation = Relation.SAME_RESIDUE.value
 
 
 class SameGroup(Comparison):
     """`k == q >= 0`."""
 
     __slots__ = ()
-    relation = Relation.GROUP.value
+    relation = Relation.SAME_GROUP.value
 
 
 @dataclass(slots=True, eq=False)
 class KeyWithin(Primitive):
     """`low <= k <= high`."""
 
-    relation = Relation.WITHIN.value
+    relation = Relation.KEY_WITHIN.value
     ignores_query = True
     key: Source
     low: int
@@ -180,7 +180,7 @@ class KeyWithin(Primitive):
 class KeyBelow(Primitive):
     """`k < limits[b]`. Under `is_padding`, the tokens that it hides are no queries either."""
 
-    relation = Relation.BELOW.value
+    relation = Relation.KEY_BELOW.value
     ignores_query = True
     key: Source
     limits: Tensor
@@ -218,7 +218,7 @@ class QueryFlag(Primitive):
 class SameSegment(Primitive):
     """The two positions lie between the same neighbours among sorted `boundaries`, `[n]` or `[B, n]`."""
 
-    relation = Relation.SEGMENT.value
+    relation = Relation.SAME_SEGMENT.value
     boundaries: Tensor
 
     def fields(self) -> tuple[Field, ...]:
@@ -267,7 +267,7 @@ class Selection(_Blocked):
     """`k // key_block == entries[b, h, q // query_block, r] >= 0` for some `r`."""
 
     __slots__ = ()
-    relation = Relation.SELECTED.value
+    relation = Relation.SELECTION.value
 
 
 class Table(_Blocked):

@@ -8,10 +8,10 @@ from torch import Tensor
 from .checks import INT64_MAX
 from .expression import AllOf, Branch, Not, all_of, factors, leaves, map_leaves, split_heads
 from .geometry import Geometry
+from .opcodes import AND, LISTED, OR, PUSH, Relation
 from .pattern import Formula, Pattern
 from .primitives import POSITION, Ancestor, KeyWithin, Lowered, Primitive, Source
-from .tracing import PLAIN
-from .wire import AND, LISTED, OR, PUSH, Relation
+from .tracing import EAGER
 
 _MERGE, _ALWAYS = Relation.MERGE.value, Relation.ALWAYS.value
 _MAX_CACHED = 256
@@ -52,7 +52,7 @@ def program_for(formula: Formula, geometry: Geometry, rank_tree: Callable[[Tenso
     """Lowers and encodes a formula. Its code is cached where its patterns' keys alone decide it."""
     key: tuple[Hashable, ...] = ()
     tensors = []
-    is_cacheable = geometry.mode is PLAIN and geometry.columns.placing != LISTED
+    is_cacheable = geometry.mode is EAGER and geometry.columns.placing != LISTED
     for part in factors(formula):
         if not is_cacheable or not isinstance(part, Pattern) or part.cache_key is None:
             return encode(lower(formula, geometry), rank_tree)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .checks import INT64_MAX
 from .geometry import as_rows
-from .tracing import surely
+from .tracing import statically_known_true
 
 EVERY = slice(None)
 
@@ -107,6 +107,6 @@ def ancestor_jumps(parents: Tensor) -> list[Tensor]:
     count = given.shape[-1]
     above = F.pad(given, (0, 1), value=-1)
     jumps = [torch.where((above >= 0) & (above < torch.arange(count + 1, device=given.device)), above, count)]
-    while len(jumps) < 31 and not surely(count <= 2 ** len(jumps)):
+    while len(jumps) < 31 and not statically_known_true(count <= 2 ** len(jumps)):
         jumps.append(jumps[-1].gather(1, jumps[-1]))
     return jumps

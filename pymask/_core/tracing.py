@@ -15,40 +15,40 @@ from .._compat import has_dispatch_mode, has_function_mode, has_jit_tracer, has_
 
 
 class Mode(Enum):
-    PLAIN = "nothing is watching, so the dispatcher can be skipped"
-    WATCHED = "tensors hold values, but a mode or the profiler must see the op"
+    EAGER = "nothing is watching, so the dispatcher can be skipped"
+    DISPATCHED = "tensors hold values, but a mode or the profiler must see the op"
     TRACED = "values must not be read"
-    PORTABLE = "values must not be read, and only ATen ops will do"
+    ATEN_ONLY = "values must not be read, and only ATen ops will do"
 
 
 # Looking a member up on its class is slow enough to show in a decode step.
-PLAIN: Final = Mode.PLAIN
-WATCHED: Final = Mode.WATCHED
+EAGER: Final = Mode.EAGER
+DISPATCHED: Final = Mode.DISPATCHED
 TRACED: Final = Mode.TRACED
-PORTABLE: Final = Mode.PORTABLE
+ATEN_ONLY: Final = Mode.ATEN_ONLY
 
 
 def mode_for(tensors: list[Tensor] | tuple[Tensor, ...] = ()) -> Mode:
     if is_dynamo_compiling():
-        return PORTABLE if _compat.is_exporting() else TRACED
+        return ATEN_ONLY if _compat.is_exporting() else TRACED
     if has_jit_tracer():
-        return PORTABLE
+        return ATEN_ONLY
     if has_dispatch_mode() or has_function_mode() or has_transform() or has_profiler():
-        return _watched_mode(tensors)
+        return _intercepted_mode(tensors)
     for tensor in tensors:
         if type(tensor) is not Tensor or tensor.is_neg():
-            return _watched_mode(tensors)
-    return PLAIN
+            return _intercepted_mode(tensors)
+    return EAGER
 
 
-def _watched_mode(tensors: list[Tensor] | tuple[Tensor, ...]) -> Mode:
+def _intercepted_mode(tensors: list[Tensor] | tuple[Tensor, ...]) -> Mode:
     if _compat.is_recording(tensors):
-        return PORTABLE if _compat.is_exporting() or _compat.is_rewriting(()) else TRACED
-    return PORTABLE if _compat.is_rewriting(tensors) else WATCHED
+        return ATEN_ONLY if _compat.is_exporting() or _compat.is_rewriting(()) else TRACED
+    return ATEN_ONLY if _compat.is_rewriting(tensors) else DISPATCHED
 
 
 def has_values(mode: Mode) -> bool:
-    return mode is PLAIN or mode is WATCHED
+    return mode is EAGER or mode is DISPATCHED
 
 
 def is_jit_tracing() -> bool:
@@ -59,7 +59,7 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def surely(condition: object) -> bool:
+def statically_known_true(condition: object) -> bool:
     """Whether a condition on sizes holds. For symbolic sizes: whether it does without a guard."""
     if not is_dynamo_compiling():
         if condition is True or condition is False:
@@ -71,10 +71,10 @@ def surely(condition: object) -> bool:
     return statically_known_true(condition)  # type: ignore[arg-type]
 
 
-def smaller(one: int, other: int) -> int:
+def sym_min(one: int, other: int) -> int:
     """`min` without a guard. Dynamo's own is one already, and in torch 2.10 it refuses sym_min of ints."""
     return min(one, other) if is_dynamo_compiling() else cast(int, torch.sym_min(one, other))
 
 
-def larger(one: int, other: int) -> int:
-    return -smaller(-one, -other)
+def sym_max(one: int, other: int) -> int:
+    return -sym_min(-one, -other)

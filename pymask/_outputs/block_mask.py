@@ -10,8 +10,8 @@ from torch import Tensor
 from .._backends.request import Request
 from .._compat import add_write_order
 from .._core.checks import block_sizes, flag
+from .._core.opcodes import EMPTY, FULL, PARTIAL
 from .._core.optional import flex_attention
-from .._core.wire import EMPTY, FULL, MIXED
 from .mask_mod import mask_mod_for
 from .tiles import tile_states
 
@@ -36,7 +36,7 @@ def to_block_mask(
     if kv_len % columns:
         states[:, :, -1] |= EMPTY
     if not chosen["separate_full_blocks"]:
-        states = torch.where(states == FULL, MIXED, states)
+        states = torch.where(states == FULL, PARTIAL, states)
 
     lists = (*request.backend.block_lists(states), *request.backend.block_lists(states.transpose(1, 2)))
     tables: list[Any] = [table.unflatten(0, (batch, heads)) for table in lists]

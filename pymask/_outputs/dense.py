@@ -20,7 +20,7 @@ def write(
 ) -> Tensor:
     """Builds the cells from `origin` on, from arguments that are already checked."""
     if hidden is None:
-        hidden = checks.hidden_value(None, dtype)
+        hidden = checks.fill_value(None, dtype)
     if out is None:
         checks.output_size(*shape)
     return request.backend.dense(request, shape, origin, dtype, hidden, unmask_empty_rows, out)
@@ -36,7 +36,7 @@ def to_dense(
 ) -> Tensor:
     if dtype is None:
         dtype = torch.bool if out is None else out.dtype
-    hidden = checks.hidden_value(fill, checks.mask_dtype(dtype))
+    hidden = checks.fill_value(fill, checks.mask_dtype(dtype))
     unmask_empty_rows = checks.flag("unmask_empty_rows", unmask_empty_rows)
     if batch_size is not None:
         batch_size = checks.length("batch_size", batch_size)

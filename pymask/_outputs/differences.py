@@ -10,14 +10,14 @@ from torch import Tensor
 from .._backends.request import Request
 from .._core.checks import ceil_div
 from .._core.geometry import Origin
-from .._core.wire import MIXED
+from .._core.opcodes import PARTIAL
 from .dense import write
 from .tiles import tile_states
 
 _CELLS_AT_ONCE = 2**24
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     cells: int
     first: Origin
 
@@ -27,7 +27,7 @@ def cells_of(request: Request, origin: Origin, rows: int, columns: int) -> Tenso
     return write(request, (1, 1, rows, columns), origin=_broadcast(request, origin))[0, 0].cpu()
 
 
-def difference(a: Request, b: Request) -> Difference | None:
+def find_mismatch(a: Request, b: Request) -> Mismatch | None:
     """Batches and heads must broadcast. The first cell is by sample, head, row and then column."""
     samples, heads = torch.broadcast_shapes(a.geometry.shape()[:2], b.geometry.shape()[:2])
     cells, first = 0, None
@@ -37,7 +37,7 @@ def difference(a: Request, b: Request) -> Difference | None:
             if first is None or corner < first:
                 own = corner if differs is None else _first_in(differs, corner)
                 first = own if first is None else min(first, own)
-    return None if first is None else Difference(cells, first)
+    return None if first is None else Mismatch(cells, first)
 
 
 def _broadcast(request: Request, origin: Origin) -> Origin:
@@ -55,7 +55,7 @@ def _differing_parts(a: Request, b: Request, plane: Origin) -> Iterator[tuple[Or
     q_len, kv_len = a.geometry.shape()[2:]
     side = min(max(128, ceil_div(max(q_len, kv_len), 4096)), 1024)
     of_a, of_b = (tile_states(own, side, side, _broadcast(own, plane))[0, 0].cpu() for own in (a, b))
-    is_open = (of_a == MIXED) | (of_b == MIXED)
+    is_open = (of_a == PARTIAL) | (of_b == PARTIAL)
 
     def parts(chosen: Tensor, widest: int) -> Iterator[tuple[Origin, int, int]]:
         for line, begin, end in _runs(chosen):

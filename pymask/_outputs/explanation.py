@@ -5,8 +5,8 @@ from .._backends.request import Request
 from .._core.checks import describe, integer
 from .._core.expression import AllOf, AnyOf, Not, for_head
 from .._core.geometry import Origin
+from .._core.opcodes import LISTED
 from .._core.pattern import Formula, Pattern, text
-from .._core.wire import LISTED
 from .dense import write
 from .pictures import chosen_plane, places_on
 

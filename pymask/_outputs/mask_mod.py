@@ -18,11 +18,11 @@ from .._core import primitives as p
 from .._core.checks import INT64_MAX, INT64_MIN, ceil_div
 from .._core.expression import AllOf, Branch, ByHead, Not
 from .._core.geometry import Axis, as_column, as_rows
+from .._core.opcodes import LISTED
 from .._core.primitives import Lowered, Primitive, Source
 from .._core.rules import count_at_most, earlier_by, later_by, read
-from .._core.tracing import surely
-from .._core.wire import LISTED
-from .scripts import COLUMN, HEAD, ROW, SAMPLE, Script
+from .._core.tracing import statically_known_true
+from .scripts import B_IDX, H_IDX, KV_IDX, Q_IDX, ScriptBuilder
 
 _MOST_UNROLLED_RANGES = 8
 _MOST_PADDING = 1024
@@ -44,7 +44,7 @@ def _is_causal(node: Lowered) -> bool:
     if isinstance(node, Branch):
         return not isinstance(node, Not) and all(_is_causal(part) for part in node.parts)
     if isinstance(node, p.Band):
-        return node.on_positions() and node.right is not None and surely(node.right == 0)
+        return node.on_positions() and node.right is not None and statically_known_true(node.right == 0)
     return isinstance(node, p.Sinks) and node.on_positions()
 
 
@@ -56,11 +56,13 @@ class _Writer:
     def __init__(self, request: Request, block_rows: int, block_columns: int) -> None:
         self.request, self.geometry = request, request.geometry
         self.rows, self.columns, self.device = self.geometry.rows, self.geometry.columns, self.geometry.device
-        self.script = Script(self.geometry.mode)
-        self.do = self.script.do
-        self.blocks = {ROW: min(block_rows, _MOST_PADDING), COLUMN: min(block_columns, _MOST_PADDING)}
+        self.script = ScriptBuilder(self.geometry.mode)
+        self.emit = self.script.emit
+        self.blocks = {Q_IDX: min(block_rows, _MOST_PADDING), KV_IDX: min(block_columns, _MOST_PADDING)}
         # Indices are int32 in the kernels, and adding a bound to one must not overflow.
-        is_long = surely(self.rows.length > 2**29) or surely(self.columns.length > 2**29)
+        is_long = statically_known_true(self.rows.length > 2**29) or statically_known_true(
+            self.columns.length > 2**29
+        )
         self.index_type, self.far = (torch.int64, 2**40) if is_long else (torch.int32, 2**30)
 
     def node(self, node: Lowered, is_causal: bool = False) -> int:
@@ -70,30 +72,30 @@ class _Writer:
         has_causal_part = isinstance(node, AllOf) and _is_causal(node) and self.columns.placing != LISTED
         parts = [self.node(part, is_causal or has_causal_part) for part in node.parts]
         if isinstance(node, Not):
-            return self.do("invert", parts[0])
+            return self.emit("invert", parts[0])
         if isinstance(node, ByHead):
             for head, choice in enumerate(node.choices):
-                is_own = self.do("eq", HEAD, self.script.constant(head))
-                parts.append(self.do("and_", is_own, parts[choice]))
+                is_own = self.emit("eq", H_IDX, self.script.constant(head))
+                parts.append(self.emit("and_", is_own, parts[choice]))
             parts = parts[len(node.parts) :]
         return self.joined("and_" if isinstance(node, AllOf) else "or_", parts)
 
     def joined(self, operation: str, parts: list[int]) -> int:
         if not parts:
-            always = self.do("ge", COLUMN, self.script.constant(0))
-            return always if operation == "and_" else self.do("invert", always)
+            always = self.emit("ge", KV_IDX, self.script.constant(0))
+            return always if operation == "and_" else self.emit("invert", always)
         result = parts[0]
         for part in parts[1:]:
-            result = self.do(operation, result, part)
+            result = self.emit(operation, result, part)
         return result
 
     def test(self, test: Primitive, is_causal: bool) -> int:
         if isinstance(test, p.Opaque):
             return self.opaque(test)
         if isinstance(test, p.KeyFlag):
-            return self.flag(COLUMN, test.key)
+            return self.flag(KV_IDX, test.key)
         if isinstance(test, p.QueryFlag):
-            return self.flag(ROW, test.query)
+            return self.flag(Q_IDX, test.query)
         if isinstance(test, p.KeyWithin):
             low = None if test.low == INT64_MIN else self.full(test.low)
             return self.key_between(test.key, low, self.full(test.high), per_row=False)
@@ -104,8 +106,8 @@ class _Writer:
         if isinstance(test, p.Ancestor):
             return self.ancestor(test)
         if isinstance(test, p.Table):
-            row = self.block_of(ROW, test.query, test.query_block)
-            return self.byte_at(test.entries, row, self.block_of(COLUMN, test.key, test.key_block))
+            row = self.block_of(Q_IDX, test.query, test.query_block)
+            return self.byte_at(test.entries, row, self.block_of(KV_IDX, test.key, test.key_block))
         if isinstance(test, (p.Ranges, p.Selection)):
             return self.ranges(test)
         assert isinstance(test, p.Comparison)
@@ -129,10 +131,10 @@ class _Writer:
         return self.script.reader(F.pad(_planes(values), (0, -values.shape[-1] % self.blocks[side])))(side)
 
     def is_set(self, side: int, flags: Tensor) -> int:
-        return self.do("ne", self.along(side, flags.int()), self.script.constant(0))
+        return self.emit("ne", self.along(side, flags.int()), self.script.constant(0))
 
     def axis(self, side: int) -> Axis:
-        return self.rows if side == ROW else self.columns
+        return self.rows if side == Q_IDX else self.columns
 
     def flag(self, side: int, source: Source) -> int:
         assert source.tensor is not None
@@ -145,7 +147,7 @@ class _Writer:
         """The bounds are for each row, or `[b, 1]`."""
         conditions: list[int] = []
         if key.is_position() and self.columns.placing != LISTED:
-            value, first = COLUMN, self.first(self.columns)
+            value, first = KV_IDX, self.first(self.columns)
             low, high = (
                 None
                 if bound is None
@@ -154,18 +156,18 @@ class _Writer:
             )
         else:
             values, present = self.read(key, self.columns)
-            value = self.along(COLUMN, values)
-            conditions += [] if present is None else [self.is_set(COLUMN, present)]
+            value = self.along(KV_IDX, values)
+            conditions += [] if present is None else [self.is_set(KV_IDX, present)]
         for operation, bound in (("ge", low), (below, high)):
             if bound is not None:
-                own = self.along(ROW, bound) if per_row else self.script.number(bound)
-                conditions.append(self.do(operation, value, own))
+                own = self.along(Q_IDX, bound) if per_row else self.script.number(bound)
+                conditions.append(self.emit(operation, value, own))
         return self.joined("and_", conditions)
 
     def read(self, source: Source, axis: Axis) -> tuple[Tensor, Tensor | None]:
         values, present = source.read(axis, self.device)
         if source.tensor is not None and axis.places is None:
-            is_covered = surely(axis.offset >= 0) and surely(
+            is_covered = statically_known_true(axis.offset >= 0) and statically_known_true(
                 axis.offset + axis.length <= source.tensor.shape[-1]
             )
             present = None if is_covered else present
@@ -178,7 +180,9 @@ class _Writer:
         q, k = self.first(self.rows), self.first(self.columns)
 
         def diagonal(operation: str, ahead: Tensor) -> int:
-            return self.do(operation, COLUMN, self.do("add", ROW, self.script.number(self.as_index(ahead))))
+            return self.emit(
+                operation, KV_IDX, self.emit("add", Q_IDX, self.script.number(self.as_index(ahead)))
+            )
 
         if isinstance(test, p.Band):
             conditions = [] if test.left is None else [diagonal("ge", earlier_by(q - k, test.left))]
@@ -186,23 +190,29 @@ class _Writer:
             return self.joined("and_", conditions)
         if isinstance(test, p.Sinks):
             sinks = self.key_between(test.key, self.full(0), self.full(test.size - 1), per_row=False)
-            return self.do("and_", sinks, diagonal("le", q - k))
+            return self.emit("and_", sinks, diagonal("le", q - k))
         assert isinstance(test, (p.SameChunk, p.UpToChunk, p.SameResidue))
         # Whole chunks are taken out of both offsets, which leaves small numbers of at least zero.
         size = min(test.size, 2**62)
-        column, row = self.past_chunk(COLUMN, k, size), self.past_chunk(ROW, q, size)
+        column, row = self.past_chunk(KV_IDX, k, size), self.past_chunk(Q_IDX, q, size)
         if isinstance(test, p.SameResidue):
             divisor = self.divisor(size)
-            return self.do("eq", self.do("mod", column, divisor), self.do("mod", row, divisor))
+            return self.emit("eq", self.emit("mod", column, divisor), self.emit("mod", row, divisor))
         chunks_ahead = self.script.number(self.as_index(q // size - k // size))
-        of_query = self.do("add", self.divided(row, size), chunks_ahead)
-        return self.do("le" if isinstance(test, p.UpToChunk) else "eq", self.divided(column, size), of_query)
+        of_query = self.emit("add", self.divided(row, size), chunks_ahead)
+        return self.emit(
+            "le" if isinstance(test, p.UpToChunk) else "eq", self.divided(column, size), of_query
+        )
 
     def past_chunk(self, side: int, first: Tensor, size: int) -> int:
         """The row's or column's position, counted from the start of the chunk that holds position `first`."""
         skipped = first % size
-        return self.do(
-            "add", side, self.script.number(self.as_index(skipped) if surely(size <= self.far) else skipped)
+        return self.emit(
+            "add",
+            side,
+            self.script.number(
+                self.as_index(skipped) if statically_known_true(size <= self.far) else skipped
+            ),
         )
 
     def looked_up(self, test: p.Comparison, is_causal: bool) -> int:
@@ -214,7 +224,11 @@ class _Writer:
             sizes = sizes.scatter_add(1, runs, torch.ones_like(runs)).expand(own.shape[0], -1)
             after = sizes.cumsum(1).gather(1, own)
             return self.own_document(after - sizes.gather(1, own), after - 1, has_query, is_causal)
-        is_equality = isinstance(test, p.Band) and surely(test.left == 0) and surely(test.right == 0)
+        is_equality = (
+            isinstance(test, p.Band)
+            and statically_known_true(test.left == 0)
+            and statically_known_true(test.right == 0)
+        )
         operation = "le" if isinstance(test, p.UpToChunk) else "eq"
         if isinstance(test, p.Band) and test.left is None and test.right is not None:
             q, operation = later_by(q, test.right), "le"
@@ -233,7 +247,7 @@ class _Writer:
             q, k = (torch.searchsorted(ascending, values.contiguous()) for values in (q, k))
             q = q if has_query is None else torch.where(has_query, q, -1)
             k = k if has_key is None else torch.where(has_key, k, INT64_MAX)
-        return self.do(operation, self.along(COLUMN, k), self.along(ROW, q))
+        return self.emit(operation, self.along(KV_IDX, k), self.along(Q_IDX, q))
 
     def prefers_bounds(self, is_causal: bool) -> bool:
         """Whether a row should look up its document's bounds, where it could compare ids.
@@ -251,7 +265,7 @@ class _Writer:
             return self.own_document(first, after - 1, has_first & has_after, is_causal)
         of_key = count_at_most(boundaries, self.columns.positions(self.device))
         of_query = torch.where(has_first & has_after, passed, -1)
-        return self.do("eq", self.along(COLUMN, of_key), self.along(ROW, of_query))
+        return self.emit("eq", self.along(KV_IDX, of_key), self.along(Q_IDX, of_query))
 
     def own_document(self, first: Tensor, last: Tensor, has_document: Tensor | None, is_causal: bool) -> int:
         """The key lies in the query's own run of positions. A causal one cannot lie past its end."""
@@ -283,12 +297,12 @@ class _Writer:
             return torch.where(in_tree, entry, node), torch.where(in_tree, last, nodes - 1), node < nodes
 
         (own, _, exists), (first, last, has_key) = descendants(self.rows), descendants(self.columns)
-        rank = self.along(ROW, torch.where(exists, own, nodes))
+        rank = self.along(Q_IDX, torch.where(exists, own, nodes))
         first, last = _emptied(first, last, has_key)
-        return self.do(
+        return self.emit(
             "and_",
-            self.do("le", self.along(COLUMN, first), rank),
-            self.do("le", rank, self.along(COLUMN, last)),
+            self.emit("le", self.along(KV_IDX, first), rank),
+            self.emit("le", rank, self.along(KV_IDX, last)),
         )
 
     def block_of(self, side: int, source: Source, size: int) -> int:
@@ -297,7 +311,7 @@ class _Writer:
         return self.along(side, source.read(self.axis(side), self.device)[0] // size)
 
     def divided(self, value: int, size: int) -> int:
-        return value if surely(size == 1) else self.do("floordiv", value, self.divisor(size))
+        return value if statically_known_true(size == 1) else self.emit("floordiv", value, self.divisor(size))
 
     def divisor(self, size: int) -> int:
         """Inductor divides by a constant far quicker, but traced code may have a symbol."""
@@ -310,14 +324,14 @@ class _Writer:
         samples, heads, rows, columns = entries.shape
         vectors = ceil_div(columns, _ROW_ALIGNMENT)
         aligned = F.pad(entries.to(torch.uint8), (0, vectors * _ROW_ALIGNMENT - columns)).flatten()
-        spare = self.blocks[ROW] * vectors * _ROW_ALIGNMENT + self.blocks[COLUMN]
-        start = self.do("mul", row, self.script.number(self.full(vectors)))
-        for index, count, pitch in ((SAMPLE, samples, heads * rows * vectors), (HEAD, heads, rows * vectors)):
+        spare = self.blocks[Q_IDX] * vectors * _ROW_ALIGNMENT + self.blocks[KV_IDX]
+        start = self.emit("mul", row, self.script.number(self.full(vectors)))
+        for index, count, pitch in ((B_IDX, samples, heads * rows * vectors), (H_IDX, heads, rows * vectors)):
             if count > 1:
-                start = self.do("add", start, self.do("mul", index, self.script.number(self.full(pitch))))
-        index = self.do("add", self.do("mul", start, self.script.constant(_ROW_ALIGNMENT)), column)
+                start = self.emit("add", start, self.emit("mul", index, self.script.number(self.full(pitch))))
+        index = self.emit("add", self.emit("mul", start, self.script.constant(_ROW_ALIGNMENT)), column)
         byte = self.script.reader(F.pad(aligned, (0, spare))[None, None])(index)
-        return self.do("ne", byte, self.script.constant(0))
+        return self.emit("ne", byte, self.script.constant(0))
 
     def ranges(self, test: p.Ranges | p.Selection) -> int:
         """Each block of rows has a list of ranges, of blocks of keys."""
@@ -340,11 +354,11 @@ class _Writer:
             return self.searched(low, high, entry, key)
         if isinstance(test, p.Selection):
             block, chosen = (
-                self.along(COLUMN, key.read(self.columns, self.device)[0]),
+                self.along(KV_IDX, key.read(self.columns, self.device)[0]),
                 torch.where(high < 0, -2, high),
             )
             tests = [
-                self.do("eq", block, self.along(ROW, chosen[:, :, entry, item])) for item in range(count)
+                self.emit("eq", block, self.along(Q_IDX, chosen[:, :, entry, item])) for item in range(count)
             ]
         else:
             tests = [
@@ -365,9 +379,11 @@ class _Writer:
             .scatter_add_(3, begin, ones)
             .scatter_add_(3, end, -ones)
         )
-        column = COLUMN if surely(key_block == 1) else self.past_chunk(COLUMN, first, key_block)
+        column = (
+            KV_IDX if statically_known_true(key_block == 1) else self.past_chunk(KV_IDX, first, key_block)
+        )
         is_covered = steps.cumsum_(3)[..., :blocks] != 0
-        return self.byte_at(is_covered, self.divided(ROW, query_block), self.divided(column, key_block))
+        return self.byte_at(is_covered, self.divided(Q_IDX, query_block), self.divided(column, key_block))
 
     def searched(self, low: Tensor, high: Tensor, entry: Tensor, key: Source) -> int:
         """Searches for the last range that starts by the key. It carries the farthest end so far."""
@@ -377,24 +393,24 @@ class _Writer:
         high = high.gather(3, order).cummax(3).values
         spare = torch.arange(2**levels, device=self.device).clamp(max=count - 1)
         lows, highs = (self.script.reader(bounds[..., spare].flatten(2)) for bounds in (low, high))
-        value = self.along(COLUMN, key.read(self.columns, self.device)[0])
-        found = self.along(ROW, entry[None] * 2**levels)
+        value = self.along(KV_IDX, key.read(self.columns, self.device)[0])
+        found = self.along(Q_IDX, entry[None] * 2**levels)
         for level in reversed(range(levels)):
             step = self.script.constant(2**level)
-            moves = self.do("le", lows(self.do("add", found, step)), value)
-            found = self.do("add", found, self.do("mul", moves, step))
-        holds = self.do("and_", self.do("le", lows(found), value), self.do("le", value, highs(found)))
+            moves = self.emit("le", lows(self.emit("add", found, step)), value)
+            found = self.emit("add", found, self.emit("mul", moves, step))
+        holds = self.emit("and_", self.emit("le", lows(found), value), self.emit("le", value, highs(found)))
         # Triton prefetches no load that reaches the scores only through the address of a byte.
         identity = self.script.reader(torch.arange(2, dtype=torch.uint8, device=self.device)[None, None])
-        return self.do(
-            "ne", identity(self.do("mul", holds, self.script.constant(1))), self.script.constant(0)
+        return self.emit(
+            "ne", identity(self.emit("mul", holds, self.script.constant(1))), self.script.constant(0)
         )
 
     def opaque(self, test: p.Opaque) -> int:
         arguments, conditions = [], []
-        for index, is_own in ((SAMPLE, test.has_samples), (HEAD, test.has_heads)):
-            arguments.append(index if is_own else self.do("mul", index, self.script.constant(0)))
-        for side, source in ((ROW, test.query), (COLUMN, test.key)):
+        for index, is_own in ((B_IDX, test.has_samples), (H_IDX, test.has_heads)):
+            arguments.append(index if is_own else self.emit("mul", index, self.script.constant(0)))
+        for side, source in ((Q_IDX, test.query), (KV_IDX, test.key)):
             values, present = self.read(source, self.axis(side))
             arguments.append(self.along(side, values))
             conditions += [] if present is None else [self.is_set(side, present)]

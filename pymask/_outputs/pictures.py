@@ -8,12 +8,12 @@ from torch import Tensor
 from .._backends.request import Request
 from .._core.checks import MAX_LENGTH, ceil_div, integer
 from .._core.geometry import Axis, Geometry, Origin, as_rows
+from .._core.opcodes import EMPTY, FULL, LISTED, PARTIAL
 from .._core.optional import axes
-from .._core.wire import EMPTY, FULL, LISTED, MIXED
 from .tiles import tile_states
 
-_SYMBOLS = {FULL: "■", EMPTY: "·", MIXED: "▒"}
-_COLOURS = {FULL: "#1f4e79", EMPTY: "#f2f2f2", MIXED: "#7fa8cf"}
+_SYMBOLS = {FULL: "■", EMPTY: "·", PARTIAL: "▒"}
+_COLOURS = {FULL: "#1f4e79", EMPTY: "#f2f2f2", PARTIAL: "#7fa8cf"}
 _LONGEST_EXACT_LINE, _TILES_IN_A_LINE, _TILES_IN_A_PLOT = 100, 64, 512
 
 
@@ -89,9 +89,9 @@ def plot(request: Request, sample: int, head: int, ax: "axes.Axes | None") -> "a
     left, top = ((places.start if isinstance(places, range) else 0) - 0.5 for places in (keys, queries))
     ax.imshow(
         states.numpy(),
-        cmap=ListedColormap([_COLOURS[state] for state in (FULL, EMPTY, MIXED)]),
+        cmap=ListedColormap([_COLOURS[state] for state in (FULL, EMPTY, PARTIAL)]),
         vmin=FULL,
-        vmax=MIXED,
+        vmax=PARTIAL,
         interpolation_stage="rgba",  # averaging the states themselves would invent one
         aspect="equal" if 0.25 <= len(queries) / len(keys) <= 4 else "auto",
         extent=(left, left + states.shape[1] * tile_columns, top + states.shape[0] * tile_rows, top),

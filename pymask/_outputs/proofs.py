@@ -8,7 +8,7 @@ from .._core import primitives as p
 from .._core.expression import AllOf, AnyOf, Branch, Not
 from .._core.geometry import Geometry
 from .._core.primitives import Lowered, Primitive
-from .._core.tracing import PLAIN, is_jit_tracing, larger, smaller, surely
+from .._core.tracing import EAGER, is_jit_tracing, statically_known_true, sym_max, sym_min
 
 
 class _Region(NamedTuple):
@@ -22,7 +22,7 @@ class _Region(NamedTuple):
     ahead_max: int
 
 
-def shortcut(request: Request, allow_sync: bool) -> bool | None:
+def prove_is_causal(request: Request, allow_sync: bool) -> bool | None:
     """The `is_causal` with which SDPA needs no tensor, or None if it may need one."""
     geometry = request.geometry
     rows, columns, q, k = (
@@ -31,7 +31,7 @@ def shortcut(request: Request, allow_sync: bool) -> bool | None:
         geometry.rows.offset,
         geometry.columns.offset,
     )
-    if surely(rows == 0) or surely(columns == 0):
+    if statically_known_true(rows == 0) or statically_known_true(columns == 0):
         return False
     if geometry.columns.places is not None or is_jit_tracing():
         return None
@@ -40,10 +40,10 @@ def shortcut(request: Request, allow_sync: bool) -> bool | None:
     if prover.verdict(lowered, _Region(q, q_last, k, k_last, k - q_last, k_last - q)):
         return False
     # SDPA's is_causal is aligned to the top left, whatever the offsets.
-    above = _Region(q, q + smaller(rows, columns - 1) - 1, k + 1, k_last, ahead + 1, k_last - q)
+    above = _Region(q, q + sym_min(rows, columns - 1) - 1, k + 1, k_last, ahead + 1, k_last - q)
     if prover.verdict(lowered, above) is not False:
         return None
-    below = _Region(q, q_last, k, k + smaller(rows, columns) - 1, k - q_last, ahead)
+    below = _Region(q, q_last, k, k + sym_min(rows, columns) - 1, k - q_last, ahead)
     return True if prover.verdict(lowered, below) else None
 
 
@@ -53,7 +53,7 @@ class _Prover:
     def __init__(self, geometry: Geometry, allow_sync: bool) -> None:
         self.knows_queries = geometry.has_int_offsets()
         self.reads_values = geometry.may_read_values(allow_sync)
-        self.is_plain = geometry.mode is PLAIN
+        self.is_eager = geometry.mode is EAGER
 
     def verdict(self, node: Lowered, region: _Region) -> bool | None:
         if not isinstance(node, Branch):
@@ -82,14 +82,20 @@ class _Prover:
                 and self.knows_queries
                 and _is_past(region)
             ):
-                rest = region._replace(ahead_min=larger(region.ahead_min, sinks.size - region.q_max))
+                rest = region._replace(ahead_min=sym_max(region.ahead_min, sinks.size - region.q_max))
                 return any(self.verdict(part, rest) for part in node.parts if part is not sinks)
         return False
 
     def _of_keys(self, test: Primitive, region: _Region) -> bool | None:
         if isinstance(test, p.KeyWithin) and test.key.is_position():
-            always = surely(test.low <= region.k_min) and surely(region.k_max <= test.high)
-            return _decide(always, surely(region.k_min > test.high) or surely(region.k_max < test.low))
+            always = statically_known_true(test.low <= region.k_min) and statically_known_true(
+                region.k_max <= test.high
+            )
+            return _decide(
+                always,
+                statically_known_true(region.k_min > test.high)
+                or statically_known_true(region.k_max < test.low),
+            )
         if not self.reads_values:
             return None
         if isinstance(test, p.KeyBelow) and test.key.is_position():
@@ -97,7 +103,7 @@ class _Prover:
         if isinstance(test, p.KeyFlag) and test.key.tensor is not None and not test.key.is_by_index():
             flags, first, end = test.key.tensor, region.k_min, region.k_max + 1
             covered = 0 <= first <= end <= flags.shape[-1]
-            return _decide(covered and native.all_nonzero(flags, first, end, self.is_plain), False)
+            return _decide(covered and native.all_nonzero(flags, first, end, self.is_eager), False)
         return None
 
 
@@ -105,16 +111,25 @@ def _of_positions(test: Primitive, region: _Region) -> bool | None:
     if isinstance(test, p.Ancestor):
         start, last = test.start, region.q_max
         in_chain = (
-            test.shift is None and surely(last <= start) and surely(last < start + test.parents.shape[-1])
+            test.shift is None
+            and statically_known_true(last <= start)
+            and statically_known_true(last < start + test.parents.shape[-1])
         )
-        return _decide(in_chain and surely(region.ahead_max <= 0), surely(region.ahead_min > 0))
+        return _decide(
+            in_chain and statically_known_true(region.ahead_max <= 0),
+            statically_known_true(region.ahead_min > 0),
+        )
     if not (isinstance(test, p.Comparison) and test.on_positions()):
         return None
     if isinstance(test, p.Band):
         return _band(region, test.left, test.right)
     if isinstance(test, p.Sinks):
-        never = surely(region.ahead_min > 0) or surely(region.k_min >= test.size) or surely(region.k_max < 0)
-        return _decide(_is_past(region) and surely(region.k_max < test.size), never)
+        never = (
+            statically_known_true(region.ahead_min > 0)
+            or statically_known_true(region.k_min >= test.size)
+            or statically_known_true(region.k_max < 0)
+        )
+        return _decide(_is_past(region) and statically_known_true(region.k_max < test.size), never)
     if isinstance(test, p.UpToChunk):
         return _up_to_chunk(region, test.size)
     if isinstance(test, p.SameChunk):
@@ -128,22 +143,26 @@ def _decide(always: bool, never: bool) -> bool | None:
 
 def _is_past(region: _Region) -> bool:
     """Whether `0 <= k <= q` throughout."""
-    return surely(region.k_min >= 0) and surely(region.ahead_max <= 0)
+    return statically_known_true(region.k_min >= 0) and statically_known_true(region.ahead_max <= 0)
 
 
 def _band(region: _Region, left: int | None, right: int | None) -> bool | None:
-    always = (left is None or surely(-region.ahead_min <= left)) and (
-        right is None or surely(region.ahead_max <= right)
+    always = (left is None or statically_known_true(-region.ahead_min <= left)) and (
+        right is None or statically_known_true(region.ahead_max <= right)
     )
-    never = (left is not None and surely(-region.ahead_max > left)) or (
-        right is not None and surely(region.ahead_min > right)
+    never = (left is not None and statically_known_true(-region.ahead_max > left)) or (
+        right is not None and statically_known_true(region.ahead_min > right)
     )
     return _decide(always, never)
 
 
 def _up_to_chunk(region: _Region, size: int) -> bool | None:
-    always = surely(region.ahead_max <= 0) or surely(region.k_max // size <= region.q_min // size)
-    never = surely(region.ahead_min >= size) or surely(region.k_min // size > region.q_max // size)
+    always = statically_known_true(region.ahead_max <= 0) or statically_known_true(
+        region.k_max // size <= region.q_min // size
+    )
+    never = statically_known_true(region.ahead_min >= size) or statically_known_true(
+        region.k_min // size > region.q_max // size
+    )
     return _decide(always, never)
 
 
@@ -156,6 +175,8 @@ def _same_chunk(region: _Region, size: int) -> bool | None:
 
 
 def _same_residue(region: _Region, step: int) -> bool | None:
-    one_diagonal = surely(region.ahead_min == region.ahead_max)
-    always = surely(step == 1) or (one_diagonal and surely(region.ahead_min % step == 0))
-    return _decide(always, surely((region.ahead_min - 1) // step == region.ahead_max // step))
+    one_diagonal = statically_known_true(region.ahead_min == region.ahead_max)
+    always = statically_known_true(step == 1) or (
+        one_diagonal and statically_known_true(region.ahead_min % step == 0)
+    )
+    return _decide(always, statically_known_true((region.ahead_min - 1) // step == region.ahead_max // step))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._backends.request import Request
 from .._core.checks import output_size
-from .._core.tracing import surely
+from .._core.tracing import statically_known_true
 
 
 class Intervals(NamedTuple):
@@ -23,7 +23,7 @@ class Intervals(NamedTuple):
 def count(request: Request) -> Tensor:
     batch, heads, rows, columns = request.geometry.shape()
     output_size(batch, heads, rows, 1)
-    if surely(batch * heads * rows * columns == 0):
+    if statically_known_true(batch * heads * rows * columns == 0):
         return torch.zeros(batch, heads, rows, dtype=torch.int64, device=request.geometry.device)
     return request.backend.row_runs(request, 0)[0]
 

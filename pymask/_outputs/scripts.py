@@ -20,7 +20,7 @@ from .._backends import ops
 from .._compat import mark_static, teach_block_masks_to_move
 from .._core.tracing import TRACED, Mode, has_values
 
-SAMPLE, HEAD, ROW, COLUMN = range(4)
+B_IDX, H_IDX, Q_IDX, KV_IDX = range(4)
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
@@ -77,10 +77,10 @@ def ignores_sample(mask_mod: Any) -> bool:
         return False
     lines = [line.split() for line in mask_mod.args[0].split(";")]
     zeros = [
-        ["mul", str(SAMPLE), str(COLUMN + 1 + at)] for at, line in enumerate(lines) if line == ["int", "0"]
+        ["mul", str(B_IDX), str(KV_IDX + 1 + at)] for at, line in enumerate(lines) if line == ["int", "0"]
     ]
     return not any(
-        str(SAMPLE) in line[2 if line[0] in ("int", "at", "call") else 1 :] and line not in zeros
+        str(B_IDX) in line[2 if line[0] in ("int", "at", "call") else 1 :] and line not in zeros
         for line in lines
     )
 
@@ -97,7 +97,7 @@ def _moved(mask_mod: Any, device: Any) -> Any:
     )
 
 
-class Script:
+class ScriptBuilder:
     """Writes a script. Each method adds lines, and returns the number of the value that they give."""
 
     def __init__(self, mode: Mode) -> None:
@@ -105,36 +105,36 @@ class Script:
         self._lines: list[str] = []
         self._tables: list[Any] = []
 
-    def do(self, name: str, *values: int) -> int:
+    def emit(self, name: str, *values: int) -> int:
         line = " ".join([name, *[str(value) for value in values]])
         if line not in self._lines:
             self._lines.append(line)
-        return COLUMN + 1 + self._lines.index(line)
+        return KV_IDX + 1 + self._lines.index(line)
 
     def constant(self, number: int) -> int:
-        return self.do("int", number)
+        return self.emit("int", number)
 
     def number(self, value: Tensor) -> int:
         """One number, or one for each sample. A new one compiles nothing, as a constant would."""
-        index = self.do("mul", SAMPLE, self.constant(0)) if value.numel() == 1 else SAMPLE
-        return self.do("at", self._hold(value, 2**9), index)
+        index = self.emit("mul", B_IDX, self.constant(0)) if value.numel() == 1 else B_IDX
+        return self.emit("at", self._hold(value, 2**9), index)
 
     def reader(self, table: Tensor) -> Callable[[int], int]:
         """For `[1 or B, 1 or H, N]`: a function that reads the plane's entry at a value."""
         held, start = self._hold(table, 2**15), None
-        for axis, index in ((0, SAMPLE), (1, HEAD)):
+        for axis, index in ((0, B_IDX), (1, H_IDX)):
             if table.shape[axis] > 1:
                 pitch = table.shape[2] * (table.shape[1] if axis == 0 else 1)
-                offset = self.do("mul", index, self.number(table.new_full((1,), pitch, dtype=torch.int64)))
-                start = offset if start is None else self.do("add", start, offset)
-        return lambda index: self.do("at", held, index if start is None else self.do("add", start, index))
+                offset = self.emit("mul", index, self.number(table.new_full((1,), pitch, dtype=torch.int64)))
+                start = offset if start is None else self.emit("add", start, offset)
+        return lambda index: self.emit("at", held, index if start is None else self.emit("add", start, index))
 
     def call(self, function: Callable[..., Tensor], *values: int) -> int:
         self._tables.append(function)
-        return self.do("call", len(self._tables) - 1, *values)
+        return self.emit("call", len(self._tables) - 1, *values)
 
     def finish(self, result: int) -> Callable[..., Tensor]:
-        script = ";".join(self._lines[: result - COLUMN])
+        script = ";".join(self._lines[: result - KV_IDX])
         if self._is_eager:
             return load_mask_mod(script, tuple(self._tables))
         return functools.partial(run_script, script, tuple(self._tables))

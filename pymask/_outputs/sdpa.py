@@ -9,12 +9,12 @@ from .._backends.request import Request
 from .._core import checks
 from .._core.primitives import ignores_query
 from .dense import write
-from .proofs import shortcut
+from .proofs import prove_is_causal
 
 
 def to_sdpa(request: Request, dtype: torch.dtype, allow_sync: bool) -> dict[str, Any]:
     checks.mask_dtype(dtype)
-    is_causal = shortcut(request, checks.flag("allow_sync", allow_sync))
+    is_causal = prove_is_causal(request, checks.flag("allow_sync", allow_sync))
     if is_causal is None:
         return {"attn_mask": sdpa_tensor(request, dtype), "is_causal": False}
     return {"attn_mask": None, "is_causal": is_causal}

@@ -14,7 +14,7 @@ from .._core.geometry import as_column, as_rows
 from .._core.pattern import Formula, text
 from .._core.primitives import Band, KeyBelow, KeyFlag, QueryFlag, SameSegment
 from .._core.rules import count_at_most
-from .._core.slips import warn_of_slip
+from .._core.warnings import warn_at_caller
 
 
 class Varlen(NamedTuple):
@@ -47,22 +47,22 @@ def to_varlen(formula: Formula, seq_len: int, batch_size: int | None, device: De
     batch = request.geometry.batch if batch_size is None else checks.length("batch_size", batch_size)
     request.fit_batch(batch, "batch_size")
     varlen = varlen_of(request, batch)
-    _warn_of_slips(request, None if batch == 1 and batch_size is None else batch)
+    _warn_of_mistakes(request, None if batch == 1 and batch_size is None else batch)
     return varlen
 
 
-def _warn_of_slips(request: Request, batch: int | None) -> None:
+def _warn_of_mistakes(request: Request, batch: int | None) -> None:
     """The advice that `bind` gives names arguments which to_varlen does not have."""
     seq_len = request.geometry.rows.length
     for held in request.operands():
         if held.role.must_reach and (tokens := held.tensor.shape[-1]) > seq_len:
-            warn_of_slip(
+            warn_at_caller(
                 f"{held.role.name} covers {tokens} tokens, so to_varlen({tokens}) was probably meant. "
                 f"If only the first {seq_len} are meant, slice the tensor"
             )
     for pattern in leaves(request.formula):
-        if slip := pattern.slip(request.geometry, batch):
-            warn_of_slip(slip)
+        if warning := pattern.warning(request.geometry, batch):
+            warn_at_caller(warning)
 
 
 def varlen_of(request: Request, batch: int) -> Varlen:

@@ -10,7 +10,7 @@ from .._core.operands import Role, TensorLike, operand, per_token, refuse_any
 from .._core.pattern import Pattern, check_rows
 from .._core.primitives import Band, Lowered, SameGroup, SameSegment, at_index, at_position
 from .._core.rules import Rule, count_at_most, equal, only_for, read
-from .._core.tracing import PORTABLE, is_capturing
+from .._core.tracing import ATEN_ONLY, is_capturing
 from .._mask import Mask
 
 
@@ -92,7 +92,7 @@ def _define_by_boundaries(boundaries: Tensor, q: Tensor, k: Tensor, geometry: Ge
     """For boundaries `[1 or B, n]`."""
 
     def passed(places: Tensor) -> Tensor:
-        if geometry.mode is PORTABLE:  # ONNX has no searchsorted
+        if geometry.mode is ATEN_ONLY:  # ONNX has no searchsorted
             return (places[..., None] >= boundaries[:, None]).sum(-1)
         return count_at_most(boundaries, places)
 
@@ -170,7 +170,7 @@ class DocumentBoundaries(Pattern):
         if self.cu_seqlens.tensor.shape[0] == 0:
             raise ValueError("cu_seqlens must be [0, ..., total], got no entries")
 
-    def slip(self, geometry: Geometry, batch: int | None) -> str:
+    def warning(self, geometry: Geometry, batch: int | None) -> str:
         boundaries, keys = self.cu_seqlens.tensor, geometry.columns.length
         if not (boundaries.is_cpu and geometry.is_unplaced() and keys):
             return ""
@@ -210,7 +210,7 @@ class FlattenedBoundaries(DocumentBoundaries):
             raise ValueError(f"cu_seqlens must end at a batch times seq_len={self.seq_len}, got {total}")
         return total // self.seq_len, 1
 
-    def slip(self, geometry: Geometry, batch: int | None) -> str:
+    def warning(self, geometry: Geometry, batch: int | None) -> str:
         return ""
 
     def _starts(self, geometry: Geometry) -> Tensor:

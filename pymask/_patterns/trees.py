@@ -111,7 +111,7 @@ class Tree(Pattern):
     def first_position(self) -> int | Tensor:
         return as_column(self.start.tensor) if isinstance(self.start, Operand) else self.start
 
-    def slip(self, geometry: Geometry, batch: int | None) -> str:
+    def warning(self, geometry: Geometry, batch: int | None) -> str:
         start, columns, nodes = self.first_position(), geometry.columns, self.parents.tensor.shape[-1]
         if isinstance(start, Tensor):
             if not start.is_cpu or not start.numel():

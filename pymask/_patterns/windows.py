@@ -9,7 +9,7 @@ from .._core.geometry import Geometry
 from .._core.pattern import Pattern, PositionPattern
 from .._core.primitives import Band, Lowered, Sinks, Source
 from .._core.rules import Rule, at_most, earlier_by, keys_where, later_by
-from .._core.tracing import surely
+from .._core.tracing import statically_known_true
 from .._mask import Mask
 
 
@@ -92,7 +92,7 @@ class SlidingWindow(PositionPattern):
 
     def lower_on(self, at: Source, geometry: Geometry) -> Lowered:
         band = Band(at, at, self.size - 1, 0)
-        return band if surely(self.sinks == 0) else any_of(band, Sinks(at, at, self.sinks))
+        return band if statically_known_true(self.sinks == 0) else any_of(band, Sinks(at, at, self.sinks))
 
 
 def window(*, left: int | None, right: int | None) -> Mask:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._backends.native import all_nonzero
 from .._compat import new_wrapper_tensor
 from .._core.checks import FLOATS
-from .._core.tracing import PLAIN, PORTABLE, has_values, mode_for
+from .._core.tracing import ATEN_ONLY, EAGER, has_values, mode_for
 from .._outputs.block_mask import to_block_mask
 from .._outputs.dense import write
 from .._patterns.functions.sides import KEY, QUERY, SAMPLE
@@ -82,7 +82,7 @@ class MaskServer:
         counts_rows: bool = False,
     ) -> Call | None:
         call, mode = None, mode_for()
-        if possible and not positional and mode is not PORTABLE:
+        if possible and not positional and mode is not ATEN_ONLY:
             call = understand(self._stock, given, has_values(mode), counts_rows)
         if has_values(mode):  # a counter would recompile traced code
             counts["handed_back" if call is None else "native"] += 1
@@ -127,8 +127,8 @@ def _whole(call: Call, dtype: torch.dtype) -> Tensor:
 def _is_padded(call: Call) -> bool:
     """Whether CPU padding surely hides a key that any skip needs: the first Q, or all when decoding."""
     valid = call.valid
-    if valid is None or not valid.is_cpu or mode_for((valid,)) is not PLAIN:
+    if valid is None or not valid.is_cpu or mode_for((valid,)) is not EAGER:
         return False
     decoding = call.q_len == 1 and isinstance(call.q_offset, int) and call.q_offset > 0
     end = call.kv_offset + (call.kv_len if decoding else min(call.q_len, call.kv_len))
-    return end <= valid.shape[1] and not all_nonzero(valid, call.kv_offset, end, is_plain=True)
+    return end <= valid.shape[1] and not all_nonzero(valid, call.kv_offset, end, is_eager=True)

@@ -5,7 +5,7 @@ import warnings
 from torch.compiler import is_dynamo_compiling
 
 from .._compat import constant_when_compiled
-from .._core.tracing import surely
+from .._core.tracing import statically_known_true
 
 # From 1024 queries by 1024 keys, dense attention takes a large share of a layer's time and memory.
 _MANY_CELLS = 2**20
@@ -31,7 +31,7 @@ def reset() -> None:
 
 
 def note_dense(layer: str, reason: str, q_len: int, kv_len: int) -> None:
-    if surely(q_len * kv_len >= _MANY_CELLS):
+    if statically_known_true(q_len * kv_len >= _MANY_CELLS):
         _warn_once(layer, reason)
         if not is_dynamo_compiling():  # a counter would recompile traced code
             counts["dense_layers"] += 1

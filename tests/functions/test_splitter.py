@@ -85,8 +85,8 @@ def hides_errors(b, h, q, k):
 
 def asks_about_types(b, h, q, k):
     gap = q - k
-    is_plain = isinstance(gap, torch.Tensor) and gap.dim() == 0 and gap.dtype is torch.int64 and q.is_cpu
-    return gap >= torch.tensor(0 if is_plain else 5, device=q.device)
+    is_eager = isinstance(gap, torch.Tensor) and gap.dim() == 0 and gap.dtype is torch.int64 and q.is_cpu
+    return gap >= torch.tensor(0 if is_eager else 5, device=q.device)
 
 
 SPLIT = {

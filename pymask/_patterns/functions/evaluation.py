@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._compat import constant_when_compiled
 from ..._core.checks import describe
-from ..._core.tracing import surely
+from ..._core.tracing import statically_known_true
 
 # These ask what kind of tensor something is, or make a new one of that kind.
 READS_NO_VALUE = frozenset(
@@ -88,6 +88,6 @@ def evaluate(function: Callable[..., Any], samples: Tensor, heads: Tensor, q: Te
 
     batch = max([size for size in (samples.shape[0], q.shape[0], k.shape[0]) if size != 1] or [1])
     shape = batch, heads.shape[0], q.shape[1], k.shape[1]
-    if any(surely(size == 0) for size in shape):
+    if any(statically_known_true(size == 0) for size in shape):
         return q.new_empty(shape, dtype=torch.bool)
     return create_mask(at_cell, *shape, q.device)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._core.primitives import INDEX, Lowered, Ranges, Table, at_index
-from .sides import KEY, QUERY, Side, Term, Value, axes_of, known
+from .sides import KEY, QUERY, Side, Term, Value, axes_of, side_of
 
 _MOST_ENTRIES = 2**31 - 1
 _LARGEST_COPY = 2**26
@@ -27,7 +27,7 @@ class Lookup(Value):
             ).numel()
             if count * torch.Size(self.shape).numel() > max(_LARGEST_COPY, 128 * self.table.numel()):
                 raise MemoryError("it reads a long row of a table for every token")
-        return known(self.axes, self.table[tuple(indices)])
+        return side_of(self.axes, self.table[tuple(indices)])
 
     def as_test(self) -> Lowered | None:
         """For a bool that both sides index."""

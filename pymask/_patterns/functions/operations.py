@@ -10,18 +10,18 @@ from ..._core.primitives import Lowered, Primitive
 from .lookups import Lookup, Matches, matches
 from .sides import (
     BOTH,
-    WHOLE,
+    INT_DTYPES,
     Side,
     Value,
     arithmetic,
     at_most,
     axes_of,
-    known,
+    max_abs_of,
     position_test,
-    reach_of,
     same,
+    side_of,
 )
-from .sums import Difference, Distance, Mixed, Remainder
+from .sums import Difference, Distance, Remainder, TwoSided
 
 _MOST_TESTS = 128
 
@@ -57,7 +57,7 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "le": "ge", "lt": "gt", "ge": "le", "gt": "
 _NEVER_GROW = ("abs", "clamp", "minimum", "maximum", "where")
 
 
-class Truth(Value):
+class Predicate(Value):
     """A bool that mixes the sides."""
 
     def __init__(self, axes: int, test: Lowered) -> None:
@@ -87,7 +87,7 @@ def as_test(value: object, kv_len: int) -> Lowered | None:
         return ALWAYS if value else NEVER
     if not isinstance(value, Value) or value.dtype is not torch.bool or len(value.shape) > 0:
         return None
-    if isinstance(value, Truth):
+    if isinstance(value, Predicate):
         return value.test
     if isinstance(value, Side):
         return value.as_test(kv_len)
@@ -107,7 +107,9 @@ def _are_exact(operands: list[Any]) -> bool:
     dtype = torch.bool
     for operand in operands:
         if isinstance(operand, Value):
-            if len(operand.shape) > 0 or (operand.dtype not in WHOLE and operand.dtype is not torch.bool):
+            if len(operand.shape) > 0 or (
+                operand.dtype not in INT_DTYPES and operand.dtype is not torch.bool
+            ):
                 return False
             dtype = torch.promote_types(dtype, operand.dtype)
         elif not (operand is None or isinstance(operand, (int, torch.SymInt))):
@@ -115,14 +117,14 @@ def _are_exact(operands: list[Any]) -> bool:
     limits = torch.iinfo(torch.int64 if dtype is torch.bool else dtype)
     numbers = [number for number in operands if not (number is None or isinstance(number, (Value, bool)))]
     return all(
-        (reach_of(number) <= limits.max and limits.min < 0) or limits.min <= number <= limits.max
+        (max_abs_of(number) <= limits.max and limits.min < 0) or limits.min <= number <= limits.max
         for number in numbers
     )
 
 
-def _is_whole(operand: object) -> bool:
+def _is_integer(operand: object) -> bool:
     return (
-        operand.dtype in WHOLE
+        operand.dtype in INT_DTYPES
         if isinstance(operand, Value)
         else operand is not None and not isinstance(operand, bool)
     )
@@ -145,7 +147,7 @@ def on_one_side(name: str, operands: list[Any], run: Callable[[], torch.Tensor])
         return None
     axes = axes_of(*operands)
     name, operands = _as_subtraction(name, operands)
-    if len(operands) == 2 and all(_is_whole(operand) for operand in operands):
+    if len(operands) == 2 and all(_is_integer(operand) for operand in operands):
         one, other = operands
         is_number = not isinstance(other, Side)
         if name in ("add", "sub", "mul") or (name in ("floordiv", "mod") and is_number and other > 0):
@@ -163,20 +165,20 @@ def on_one_side(name: str, operands: list[Any], run: Callable[[], torch.Tensor])
                 result = Side(axes, torch.bool, other.data)
                 result.test, result.source = other.test, other.source
                 return result
-    reach = max(reach_of(operand) for operand in operands[name == "where" :] if operand is not None)
-    return known(axes, run(), reach if name in _NEVER_GROW else None)
+    max_abs = max(max_abs_of(operand) for operand in operands[name == "where" :] if operand is not None)
+    return side_of(axes, run(), max_abs if name in _NEVER_GROW else None)
 
 
 def across_sides(name: str, operands: list[Any], kv_len: int) -> Value | None:
     axes = axes_of(*operands)
-    are_sides = all(isinstance(operand, Side) and operand.dtype in WHOLE for operand in operands)
+    are_sides = all(isinstance(operand, Side) and operand.dtype in INT_DTYPES for operand in operands)
     if name == "eq" and are_sides and len(operands[0].shape) + len(operands[1].shape) > 0:
         return matches(*operands)
     if not _are_exact(operands):
         return None
-    if all(_is_whole(operand) for operand in operands):
+    if all(_is_integer(operand) for operand in operands):
         if not all(
-            isinstance(operand, (Side, Mixed)) or not isinstance(operand, Value) for operand in operands
+            isinstance(operand, (Side, TwoSided)) or not isinstance(operand, Value) for operand in operands
         ):
             return None
         if name not in _MIRRORED:
@@ -185,11 +187,11 @@ def across_sides(name: str, operands: list[Any], kv_len: int) -> Value | None:
     else:
         tests = [as_test(operand, kv_len) for operand in operands]
         test = None if any(test is None for test in tests) else _logic(name, tests)  # type: ignore[arg-type]
-    return None if test is None else Truth(axes, test)
+    return None if test is None else Predicate(axes, test)
 
 
-def any_match(value: Matches) -> Truth:
-    return Truth(value.axes, value.any())
+def any_match(value: Matches) -> Predicate:
+    return Predicate(value.axes, value.any())
 
 
 def _logic(name: str, tests: list[Lowered]) -> Lowered | None:
@@ -212,30 +214,39 @@ def _compared(name: str, one: Any, other: Any) -> Lowered | None:
         if name in ("eq", "ne"):
             test = (
                 same(one, other)
-                if one.line is None or other.line is None
+                if one.affine is None or other.affine is None
                 else all_of(at_most(one, other), at_most(other, one))
             )
         else:
             test = at_most(one, other) if name in ("le", "gt") else at_most(other, one)
         return test if name in ("eq", "le", "ge") else negated(test)
-    if not isinstance(one, Mixed):
+    if not isinstance(one, TwoSided):
         name, one, other = _MIRRORED[name], other, one
-    assert isinstance(one, Mixed)
-    if not isinstance(other, Mixed):
+    assert isinstance(one, TwoSided)
+    if not isinstance(other, TwoSided):
         return one.compare(name, other)
-    if not (isinstance(one, Difference) and isinstance(other, Difference) and one.fits and other.fits):
+    if not (
+        isinstance(one, Difference)
+        and isinstance(other, Difference)
+        and one.cannot_overflow
+        and other.cannot_overflow
+    ):
         return None
     gap = Difference(one.plus, one.minus, torch.int64).moved("sub", other)
-    return gap.compare(name, 0) if gap is not None and gap.fits else None
+    return gap.compare(name, 0) if gap is not None and gap.cannot_overflow else None
 
 
-def _calculated(name: str, operands: list[Any]) -> Mixed | None:
+def _calculated(name: str, operands: list[Any]) -> TwoSided | None:
     one, other = operands[0], operands[-1]
     if name == "abs":
         return Distance(one) if isinstance(one, Difference) and one.dtype is not torch.uint8 else None
     if name == "mod" and not isinstance(other, Value) and other > 0:
         difference = one.difference if isinstance(one, Distance) else one
-        return Remainder(one, other) if isinstance(difference, Difference) and difference.fits else None
+        return (
+            Remainder(one, other)
+            if isinstance(difference, Difference) and difference.cannot_overflow
+            else None
+        )
     if (
         name not in ("add", "sub", "mul")
         or isinstance(one, (Distance, Remainder))
@@ -248,7 +259,7 @@ def _calculated(name: str, operands: list[Any]) -> Mixed | None:
     if isinstance(one, Difference):
         return one.moved(name, other)
     if isinstance(other, Difference):
-        if name == "sub" and not other.fits and _promoted(operands) != other.dtype:
+        if name == "sub" and not other.cannot_overflow and _promoted(operands) != other.dtype:
             return None
         return (other if name == "add" else other.negative()).moved("add", one)
     dtype = _promoted(operands)

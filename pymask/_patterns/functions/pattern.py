@@ -14,7 +14,7 @@ from ..._core.geometry import Geometry
 from ..._core.pattern import PositionPattern
 from ..._core.primitives import POSITION, KeyFlag, Lowered, Opaque, Primitive, QueryFlag, Source, at_position
 from ..._core.rules import Cells, Rule
-from ..._core.tracing import PORTABLE, is_jit_tracing
+from ..._core.tracing import ATEN_ONLY, is_jit_tracing
 from ..._mask import Mask
 from .evaluation import evaluate, guarded
 from .operations import Undecided
@@ -108,7 +108,7 @@ class MaskMod(PositionPattern):
     def lower_on(self, at: Source, geometry: Geometry) -> Lowered:
         batch, heads = self._sizes()
         lowered: Lowered = Undecided("only ATen ops may be traced")
-        if geometry.mode is not PORTABLE:
+        if geometry.mode is not ATEN_ONLY:
             lowered = split(self._guarded(), at, geometry, batch, heads).lowered
         if at.tensor is not None:  # a token outside the table has no position to pass
             inside = at_position(torch.ones_like(at.tensor, dtype=torch.bool))

@@ -17,8 +17,8 @@ SAMPLE, HEAD, QUERY, KEY = 1, 2, 4, 8
 BOTH = QUERY | KEY
 
 # torch does little arithmetic in the other unsigned types.
-WHOLE = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-USUAL = 2**32
+INT_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+SMALL_INT = 2**32
 
 
 class Value:
@@ -39,20 +39,20 @@ class Side(Value):
         dtype: torch.dtype,
         make: Callable[[], Tensor],
         shape: tuple[int, ...] = (),
-        reach: int | None = None,
+        max_abs: int | None = None,
     ) -> None:
         super().__init__(axes, dtype, shape)
         self._make: Callable[[], Tensor] | None = make
         self._data: Tensor | None = None
         # No value is larger than this in size. Past its dtype's range, it may have wrapped.
-        self.reach = 2**63 if reach is None or dtype not in WHOLE else reach
-        self.fits = reach is not None and can_hold(dtype, reach)
-        if not self.fits and dtype in WHOLE:
-            self.reach = torch.iinfo(dtype).max + 1
-        self.line: tuple[int, int] | None = None  # it is `sign * position + shift`
+        self.max_abs = 2**63 if max_abs is None or dtype not in INT_DTYPES else max_abs
+        self.cannot_overflow = max_abs is not None and can_hold(dtype, max_abs)
+        if not self.cannot_overflow and dtype in INT_DTYPES:
+            self.max_abs = torch.iinfo(dtype).max + 1
+        self.affine: tuple[int, int] | None = None  # it is `sign * position + shift`
         self.source: Source | None = None  # the kernels can read it from here
         self.test: Lowered | None = None  # this holds exactly where it is true
-        self.is_natural = False  # it is a position, and none is negative
+        self.is_nonnegative = False  # it is a position, and none is negative
 
     def data(self) -> Tensor:
         if self._data is None:
@@ -60,8 +60,8 @@ class Side(Value):
             self._data, self._make = self._make(), None
         return self._data
 
-    def is_whole(self) -> bool:
-        return self.dtype in WHOLE and len(self.shape) == 0
+    def is_integer(self) -> bool:
+        return self.dtype in INT_DTYPES and len(self.shape) == 0
 
     def as_source(self) -> Source:
         if self.source is None:
@@ -80,19 +80,19 @@ class Side(Value):
 Term: TypeAlias = Side | int
 
 
-def known(axes: int, data: Tensor, reach: int | None = None) -> Side:
-    return Side(axes, data.dtype, lambda: data, tuple(data.shape[3:]), reach)
+def side_of(axes: int, data: Tensor, max_abs: int | None = None) -> Side:
+    return Side(axes, data.dtype, lambda: data, tuple(data.shape[3:]), max_abs)
 
 
-def can_hold(dtype: torch.dtype, reach: int) -> bool:
-    return dtype in WHOLE and dtype is not torch.uint8 and reach <= torch.iinfo(dtype).max
+def can_hold(dtype: torch.dtype, max_abs: int) -> bool:
+    return dtype in INT_DTYPES and dtype is not torch.uint8 and max_abs <= torch.iinfo(dtype).max
 
 
-def reach_of(term: Term) -> int:
+def max_abs_of(term: Term) -> int:
     if isinstance(term, Side):
-        return term.reach
+        return term.max_abs
     if isinstance(term, torch.SymInt) or is_dynamo_compiling():  # one guard serves every usual number
-        return USUAL if -USUAL <= term <= USUAL else 2**63
+        return SMALL_INT if -SMALL_INT <= term <= SMALL_INT else 2**63
     return abs(term)
 
 
@@ -106,38 +106,38 @@ def axes_of(*terms: object) -> int:
 
 def arithmetic(name: str, one: Term, other: Term, dtype: torch.dtype) -> Side:
     """`add`, `sub`, `mul` or, by a positive int, `floordiv` or `mod`. It wraps in `dtype`."""
-    first, second = reach_of(one), reach_of(other)
-    reach = {"mul": first * second, "floordiv": first, "mod": second}.get(name, first + second)
+    first, second = max_abs_of(one), max_abs_of(other)
+    max_abs = {"mul": first * second, "floordiv": first, "mod": second}.get(name, first + second)
 
     def make() -> Tensor:
         operands = [term.data().to(dtype) if isinstance(term, Side) else term for term in (one, other)]
         result: Tensor = getattr(operator, name)(*operands)
         return result
 
-    result = Side(axes_of(one, other), dtype, make, reach=reach)
-    if result.fits and name in ("add", "sub"):
+    result = Side(axes_of(one, other), dtype, make, max_abs=max_abs)
+    if result.cannot_overflow and name in ("add", "sub"):
         sign = 1 if name == "add" else -1
-        if isinstance(one, Side) and one.line is not None and not isinstance(other, Side):
-            result.line = one.line[0], one.line[1] + sign * other
-        elif isinstance(other, Side) and other.line is not None and not isinstance(one, Side):
-            result.line = sign * other.line[0], one + sign * other.line[1]
+        if isinstance(one, Side) and one.affine is not None and not isinstance(other, Side):
+            result.affine = one.affine[0], one.affine[1] + sign * other
+        elif isinstance(other, Side) and other.affine is not None and not isinstance(one, Side):
+            result.affine = sign * other.affine[0], one + sign * other.affine[1]
     return result
 
 
-def lead(one: Side, other: Side) -> int | None:
+def constant_gap(one: Side, other: Side) -> int | None:
     """By how much one exceeds the other at equal positions, if both count positions in the same direction."""
-    if one.line is None or other.line is None or one.line[0] != other.line[0]:
+    if one.affine is None or other.affine is None or one.affine[0] != other.affine[0]:
         return None
-    return one.line[1] - other.line[1]
+    return one.affine[1] - other.affine[1]
 
 
 def at_most(one: Side, other: Side) -> Lowered:
     """`one <= other`, where one is of queries and the other of keys."""
     query, key = (one, other) if one.axes & QUERY else (other, one)
-    slack, limits_past = lead(other, one), query is one
-    if slack is None or query.line is None:
+    slack, limits_past = constant_gap(other, one), query is one
+    if slack is None or query.affine is None:
         return _band(query.as_source(), key.as_source(), limits_past, 0)
-    limits_past = limits_past == (query.line[0] > 0)
+    limits_past = limits_past == (query.affine[0] > 0)
     if slack < 0:  # a band has no negative bound, so this is the complement of the opposite one
         return negated(_band(POSITION, POSITION, not limits_past, -slack - 1))
     return _band(POSITION, POSITION, limits_past, slack)
@@ -155,12 +155,12 @@ def same(one: Side, other: Side) -> Lowered:
 
 def position_test(name: str, side: Side, bound: int) -> Lowered | None:
     """A comparison of a position with a number, where that needs no tensor."""
-    if side.is_natural and name in ("ge", "lt") and bound <= 0:
+    if side.is_nonnegative and name in ("ge", "lt") and bound <= 0:
         return ALWAYS if name == "ge" else NEVER
-    if side.line is None or side.line[0] < 0 or not side.axes & KEY or reach_of(bound) >= 2**62:
+    if side.affine is None or side.affine[0] < 0 or not side.axes & KEY or max_abs_of(bound) >= 2**62:
         return None
-    position = bound - side.line[1]
-    if abs(side.line[1]) >= 2**62 or name not in ("le", "lt", "ge", "gt"):
+    position = bound - side.affine[1]
+    if abs(side.affine[1]) >= 2**62 or name not in ("le", "lt", "ge", "gt"):
         return None
     if name in ("le", "lt"):
         return KeyWithin(POSITION, INT64_MIN, position if name == "le" else position - 1)

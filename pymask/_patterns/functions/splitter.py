@@ -16,12 +16,25 @@ from ..._compat import flex_indexing
 from ..._core.checks import MAX_OFFSET
 from ..._core.expression import ALWAYS, NEVER
 from ..._core.geometry import Axis, Geometry
+from ..._core.opcodes import COUNTED, SHIFTED
 from ..._core.primitives import POSITION, Lowered, Source, at_position
-from ..._core.wire import COUNTED, SHIFTED
 from .evaluation import READS_NO_VALUE, flattened, name_of
 from .lookups import Lookup, Matches
 from .operations import NAMES, Undecided, Unknown, across_sides, any_match, as_test, on_one_side
-from .sides import BOTH, HEAD, KEY, QUERY, SAMPLE, USUAL, WHOLE, Side, Value, axes_of, known, reach_of
+from .sides import (
+    BOTH,
+    HEAD,
+    INT_DTYPES,
+    KEY,
+    QUERY,
+    SAMPLE,
+    SMALL_INT,
+    Side,
+    Value,
+    axes_of,
+    max_abs_of,
+    side_of,
+)
 
 _META = torch.device("meta")
 _IN_PLACE = {
@@ -33,8 +46,8 @@ _IN_PLACE = {
     "isub": "sub",
     "sub_": "sub",
 }
-_ON_BITS = ("and", "or", "xor", "lshift", "rshift")
-_ON_WHOLE_TABLES = ("eq", "ne", "le", "lt", "ge", "gt")
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_COMPARISONS = ("eq", "ne", "le", "lt", "ge", "gt")
 
 
 class Split(NamedTuple):
@@ -59,10 +72,10 @@ def split(
     # Dynamo answers `q.is_cuda` itself. So a second call, on the real device, must do what the first did.
     again = _Splitter(at, geometry, batch, trusted, geometry.device)
     result = _run(function, again, heads)
-    return result if again.calls == splitter.calls else _given_up("it asks for its device")
+    return result if again.calls == splitter.calls else _undecided("it asks for its device")
 
 
-def _given_up(reason: str) -> Split:
+def _undecided(reason: str) -> Split:
     return Split(Undecided(reason), SAMPLE | HEAD | BOTH, False)
 
 
@@ -81,20 +94,20 @@ def _run(function: Callable[..., Any], splitter: "_Splitter", heads: int) -> Spl
         reason = "its result is no single bool"
     except Exception as error:  # if the function is at fault, evaluating it will raise this again
         reason = f"it raised {type(error).__name__} on stand-ins"
-    return _given_up(reason)
+    return _undecided(reason)
 
 
 def _value_of(argument: Any) -> Any:
     return getattr(argument, "stands_for", argument) if isinstance(argument, Tensor) else argument
 
 
-def _on_bits(func: Callable[..., Tensor], one: Any, other: Any) -> Side | None:
+def _bitwise_op(func: Callable[..., Tensor], one: Any, other: Any) -> Side | None:
     """A space-filling curve takes dozens of these steps, of which there is nothing to find out."""
-    if not (isinstance(one, Side) and one.dtype is torch.int64 and one.is_whole()):
+    if not (isinstance(one, Side) and one.dtype is torch.int64 and one.is_integer()):
         return None
-    if isinstance(other, Side) and other.axes == one.axes and other.is_whole():
-        return known(one.axes, func(one.data(), other.data()))
-    return known(one.axes, func(one.data(), other)) if type(other) is int and 0 <= other < 2**63 else None
+    if isinstance(other, Side) and other.axes == one.axes and other.is_integer():
+        return side_of(one.axes, func(one.data(), other.data()))
+    return side_of(one.axes, func(one.data(), other)) if type(other) is int and 0 <= other < 2**63 else None
 
 
 def _mapped(change: Callable[[Any], Any], argument: Any) -> Any:
@@ -110,12 +123,12 @@ def _mapped(change: Callable[[Any], Any], argument: Any) -> Any:
 
 class _Splitter(TorchFunctionMode):
     def __init__(
-        self, at: Source, geometry: Geometry, batch: int, trusted: bool, pretended: torch.device
+        self, at: Source, geometry: Geometry, batch: int, trusted: bool, stand_in_device: torch.device
     ) -> None:
         super().__init__()
         self.at, self.geometry, self.device = at, geometry, geometry.device
         self.batch, self.trusted = batch, trusted
-        self.pretended = pretended  # the device of the stand-ins
+        self.stand_in_device = stand_in_device  # the device of the stand-ins
         self.calls: list[str] = []
         self.used_geometry = False
         self.has_failed = False  # even if the function caught the error
@@ -124,7 +137,7 @@ class _Splitter(TorchFunctionMode):
         self.sample: Side | None = None
 
     def stand_in(self, value: Value) -> Tensor:
-        tensor = torch.empty(value.shape, dtype=value.dtype, device=self.pretended)
+        tensor = torch.empty(value.shape, dtype=value.dtype, device=self.stand_in_device)
         tensor.stands_for = value  # type: ignore[attr-defined]
         return tensor
 
@@ -135,7 +148,7 @@ class _Splitter(TorchFunctionMode):
                 (-1, 1, 1) if axis == SAMPLE else (1, -1, 1)
             )
 
-        side = Side(axis, torch.int64, make, reach=2**31)
+        side = Side(axis, torch.int64, make, max_abs=2**31)
         self.sample = side if axis == SAMPLE else self.sample
         return side
 
@@ -144,17 +157,17 @@ class _Splitter(TorchFunctionMode):
             self.used_geometry = True
             return self.at.read(axis, self.device)[0][:, None]
 
-        reach = None
+        max_abs = None
         if self.trusted or (self.at.is_position() and axis.placing == COUNTED):
-            reach = USUAL if self.trusted else reach_of(axis.offset) + 2**31
+            max_abs = SMALL_INT if self.trusted else max_abs_of(axis.offset) + 2**31
         elif self.at.is_position() and axis.placing == SHIFTED:
-            reach = MAX_OFFSET + 2 * USUAL
+            max_abs = MAX_OFFSET + 2 * SMALL_INT
         is_shared = self.at.is_position() and (axis.places is None or self.trusted)
-        position = Side(side if is_shared else side | SAMPLE, torch.int64, make, reach=reach)
+        position = Side(side if is_shared else side | SAMPLE, torch.int64, make, max_abs=max_abs)
         position.source = self.at
-        if position.fits:
-            position.line = 1, 0
-            position.is_natural = self.trusted
+        if position.cannot_overflow:
+            position.affine = 1, 0
+            position.is_nonnegative = self.trusted
         return position
 
     def __torch_function__(
@@ -173,8 +186,8 @@ class _Splitter(TorchFunctionMode):
     def _apply(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(func)
         self.calls.append(name)
-        if name in _ON_BITS and len(args) == 2 and not kwargs:
-            bits = _on_bits(func, _value_of(args[0]), _value_of(args[1]))
+        if name in _BITWISE and len(args) == 2 and not kwargs:
+            bits = _bitwise_op(func, _value_of(args[0]), _value_of(args[1]))
             if bits is not None:
                 return self.stand_in(bits)
         given = flattened((args, kwargs))
@@ -198,7 +211,7 @@ class _Splitter(TorchFunctionMode):
                 raise RuntimeError("a table changes while it is in use")
             return func(*args, **kwargs)
         if name in READS_NO_VALUE:
-            return self._about(func, name, args, kwargs)
+            return self._metadata_op(func, name, args, kwargs)
         if name in _IN_PLACE and len(args) == 2 and not kwargs:
             return self._in_place(_IN_PLACE[name], args[0], args[1])
         if writes or (name.startswith("i") and name[1:] in (*NAMES, "pow", "truediv")):
@@ -209,10 +222,10 @@ class _Splitter(TorchFunctionMode):
             and self._is_own_device(args[1] if len(args) > 1 else kwargs.get("device"))
         ):
             return args[0]
-        result = self._known(func, name, args, kwargs)
+        result = self._exact_op(func, name, args, kwargs)
         if result is not None:
             return self.stand_in(result)
-        results = self._any(func, name, args, kwargs)
+        results = self._generic_op(func, name, args, kwargs)
         stand_ins = _mapped(self.stand_in, results)
         self.shared += [
             item for item in (*given, *flattened(stand_ins)) if isinstance(_value_of(item), Value)
@@ -225,7 +238,7 @@ class _Splitter(TorchFunctionMode):
     def _is_own_device(self, item: object) -> bool:
         return isinstance(item, torch.device) and item == self.device
 
-    def _about(
+    def _metadata_op(
         self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """A question about a tensor's kind, or a new tensor like it, is put to a real one."""
@@ -288,7 +301,7 @@ class _Splitter(TorchFunctionMode):
         axis = self.geometry.rows if index.axes & QUERY else self.geometry.columns
         return self.trusted if axis.places is not None else 0 <= axis.offset <= length - axis.length
 
-    def _known(
+    def _exact_op(
         self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Value | None:
         first = _value_of(args[0]) if args else None
@@ -298,7 +311,7 @@ class _Splitter(TorchFunctionMode):
             return any_match(first) if "keepdim" not in kwargs else None
         operands = [_value_of(item) for item in (*args, *kwargs.values())]
         if isinstance(first, Lookup) and first.axes & BOTH == BOTH and not kwargs:
-            is_against_number = NAMES.get(name) in _ON_WHOLE_TABLES and type(operands[1]) in (int, float)
+            is_against_number = NAMES.get(name) in _COMPARISONS and type(operands[1]) in (int, float)
             if is_against_number or name == "bool":
                 return Lookup(func(first.table, *args[1:]), first.indices)
         if name == "div" and kwargs == {"rounding_mode": "floor"}:
@@ -321,19 +334,19 @@ class _Splitter(TorchFunctionMode):
         operands = [self.resolved(operand) for operand in operands]
         widest = torch.bool
         for operand in operands:
-            if isinstance(operand, Value) and operand.dtype in WHOLE:
+            if isinstance(operand, Value) and operand.dtype in INT_DTYPES:
                 widest = torch.promote_types(widest, operand.dtype)
         for place, operand in enumerate(operands):
             if isinstance(operand, Tensor):
                 # A 0-dim tensor widens some operations and not others, so it must widen none.
                 if (
                     operand.dim() > 0
-                    or operand.dtype not in (*WHOLE, torch.bool)
+                    or operand.dtype not in (*INT_DTYPES, torch.bool)
                     or torch.promote_types(widest, operand.dtype) != widest
                 ):
                     return None
                 self.used_geometry = True
-                operands[place] = known(0, operand.to(self.device, copy=True).reshape(1, 1, 1))
+                operands[place] = side_of(0, operand.to(self.device, copy=True).reshape(1, 1, 1))
         if axes_of(*operands) & BOTH == BOTH:
             return across_sides(name, operands, self.geometry.columns.length)
         operation = _BY_NAME.get(name) if run is None else run
@@ -346,7 +359,9 @@ class _Splitter(TorchFunctionMode):
     def _looked_up(self, table: Any, indices: tuple[Any, ...]) -> Lookup | None:
         terms = tuple(self.resolved(_value_of(index)) for index in indices)
         for term in terms:
-            is_index = isinstance(term, Side) and term.is_whole() and term.dtype in (torch.int64, torch.int32)
+            is_index = (
+                isinstance(term, Side) and term.is_integer() and term.dtype in (torch.int64, torch.int32)
+            )
             if not is_index and type(term) is not int:
                 return None
         if isinstance(table, Lookup):
@@ -357,7 +372,9 @@ class _Splitter(TorchFunctionMode):
         lookup = Lookup(table if is_dynamo_compiling() else table.resolve_neg(), terms)
         return lookup if len(lookup.shape) > 0 else self.resolved(lookup)
 
-    def _any(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _generic_op(
+        self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         """An operation of no special meaning. It gives values in the shape of the operation's result."""
         arguments = _mapped(lambda item: self.resolved(_value_of(item)), (args, kwargs))
         values = [item for item in flattened(arguments) if isinstance(item, Value)]
@@ -374,7 +391,7 @@ class _Splitter(TorchFunctionMode):
                 args[0],
                 tuple(
                     0
-                    if isinstance(index, Tensor) and index.dim() == 0 and index.dtype in WHOLE[:2]
+                    if isinstance(index, Tensor) and index.dim() == 0 and index.dtype in INT_DTYPES[:2]
                     else index
                     for index in indices
                 ),
@@ -412,7 +429,7 @@ class _Splitter(TorchFunctionMode):
                 raise RuntimeError("a value is on another device")
             for dim, axis in enumerate((SAMPLE, HEAD, BOTH)):
                 result = result if axes & axis else result.unsqueeze(dim)
-            return known(axes, result)
+            return side_of(axes, result)
 
         self.holds_tables = self.used_geometry = True
         results = mapped(*data)

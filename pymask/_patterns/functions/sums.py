@@ -18,13 +18,13 @@ from .sides import (
     at_most,
     axes_of,
     can_hold,
-    known,
-    lead,
+    constant_gap,
     same,
+    side_of,
 )
 
 
-class Mixed(Value):
+class TwoSided(Value):
     """Each method gives None where it cannot be exact."""
 
     def at_most(self, bound: Term) -> Lowered | None:
@@ -45,15 +45,15 @@ class Mixed(Value):
         return test if test is None or name in ("eq", "le", "ge") else negated(test)
 
 
-class Difference(Mixed):
+class Difference(TwoSided):
     """`plus - minus`, of opposite sides, wrapped in its dtype."""
 
     def __init__(self, plus: Side, minus: Side, dtype: torch.dtype) -> None:
         super().__init__(plus.axes | minus.axes, dtype)
         self.plus = plus
         self.minus = minus
-        self.reach = plus.reach + minus.reach
-        self.fits = can_hold(dtype, self.reach)
+        self.max_abs = plus.max_abs + minus.max_abs
+        self.cannot_overflow = can_hold(dtype, self.max_abs)
 
     def negative(self) -> "Difference":
         return Difference(self.minus, self.plus, self.dtype)
@@ -61,10 +61,10 @@ class Difference(Mixed):
     def moved(self, name: str, other: "Term | Difference") -> "Difference | None":
         """This plus or minus another value."""
         dtype = torch.promote_types(self.dtype, other.dtype) if isinstance(other, Value) else self.dtype
-        if dtype != self.dtype and not self.fits:
+        if dtype != self.dtype and not self.cannot_overflow:
             return None
         if isinstance(other, Difference):
-            if dtype != other.dtype and not other.fits:
+            if dtype != other.dtype and not other.cannot_overflow:
                 return None
             half = Difference(self.plus, self.minus, dtype)._with(name, other.plus)
             return half._with("sub" if name == "add" else "add", other.minus)
@@ -87,7 +87,7 @@ class Difference(Mixed):
         return self._between(bound, None)
 
     def equals(self, bound: Term) -> Lowered | None:
-        if lead(self.plus, self.minus) is not None and not isinstance(bound, Side):
+        if constant_gap(self.plus, self.minus) is not None and not isinstance(bound, Side):
             return super().equals(bound)
         dtype = self._dtype_beside(bound)
         if dtype is None:
@@ -96,7 +96,7 @@ class Difference(Mixed):
         return same(arithmetic("add", rest.plus, 0, dtype), arithmetic("add", rest.minus, 0, dtype))
 
     def _dtype_beside(self, bound: Term) -> torch.dtype | None:
-        if self.fits:
+        if self.cannot_overflow:
             return torch.int64
         is_wider = isinstance(bound, Side) and torch.promote_types(self.dtype, bound.dtype) != self.dtype
         return None if is_wider else self.dtype
@@ -108,7 +108,7 @@ class Difference(Mixed):
         if dtype is None:
             return None
         rest = Difference(self.plus, self.minus, dtype)._with("sub", bound)
-        if self.fits and rest.fits:
+        if self.cannot_overflow and rest.cannot_overflow:
             return at_most(rest.plus, rest.minus) if low is None else at_most(rest.minus, rest.plus)
         low, high = (
             torch.iinfo(dtype).min if low is None else low,
@@ -118,18 +118,18 @@ class Difference(Mixed):
             value, ends = self.plus, [arithmetic("add", self.minus, end, dtype) for end in (low, high)]
         else:
             value, ends = self.minus, [arithmetic("sub", self.plus, end, dtype) for end in (high, low)]
-        return _on_circle(arithmetic("add", value, 0, dtype), ends[0], ends[1])
+        return _in_wrapped_range(arithmetic("add", value, 0, dtype), ends[0], ends[1])
 
 
-def _on_circle(value: Side, first: Side, last: Side) -> Lowered:
+def _in_wrapped_range(value: Side, first: Side, last: Side) -> Lowered:
     """Going up from `first`, and round if need be, `value` comes no later than `last`."""
-    goes_round = known(first.axes | last.axes, first.data() > last.data()).as_source()
+    goes_round = side_of(first.axes | last.axes, first.data() > last.data()).as_source()
     flag = QueryFlag(goes_round) if first.axes & QUERY else KeyFlag(goes_round)
     from_first, to_last = at_most(first, value), at_most(value, last)
     return any_of(all_of(from_first, to_last), all_of(flag, any_of(from_first, to_last)))
 
 
-class Distance(Mixed):
+class Distance(TwoSided):
     """`abs(difference)`, in a signed dtype."""
 
     def __init__(self, difference: Difference) -> None:
@@ -138,10 +138,12 @@ class Distance(Mixed):
 
     def _lowest(self) -> Lowered | None:
         """Where `abs` wraps, and stays below every bound."""
-        return NEVER if self.difference.fits else self.difference.equals(torch.iinfo(self.dtype).min)
+        return (
+            NEVER if self.difference.cannot_overflow else self.difference.equals(torch.iinfo(self.dtype).min)
+        )
 
     def at_most(self, bound: Term) -> Lowered | None:
-        if not self.difference.fits and isinstance(bound, Side):
+        if not self.difference.cannot_overflow and isinstance(bound, Side):
             return None
         above, below, lowest = (
             self.difference.at_most(bound),
@@ -158,7 +160,7 @@ class Distance(Mixed):
         return None if above is None or below is None else any_of(above, below)
 
 
-class Remainder(Mixed):
+class Remainder(TwoSided):
     """`value % modulus`, of a value that cannot have wrapped, by a positive number."""
 
     def __init__(self, value: Difference | Distance, modulus: int) -> None:
@@ -192,7 +194,7 @@ class Remainder(Mixed):
 
     def _of(self, difference: Difference, low: int, high: int) -> Lowered:
         plus, minus, modulus = difference.plus, difference.minus, self.modulus
-        ahead = lead(plus, minus)
+        ahead = constant_gap(plus, minus)
         if low == high and ahead is not None and (ahead - low) % modulus == 0:
             return SameResidue(POSITION, POSITION, modulus)
 
@@ -206,4 +208,4 @@ class Remainder(Mixed):
 
         if low == high:
             return same(residue(plus, low), residue(minus, 0))
-        return _on_circle(residue(minus, 0), residue(plus, high), residue(plus, low))
+        return _in_wrapped_range(residue(minus, 0), residue(plus, high), residue(plus, low))

@@ -6,20 +6,20 @@ from enum import IntEnum, auto
 class Relation(IntEnum):
     MERGE = 0
     ALWAYS = auto()
-    WINDOW = auto()
+    BAND = auto()
     SINKS = auto()
-    CHUNK = auto()
-    BLOCK = auto()
-    RESIDUE = auto()
-    GROUP = auto()
-    WITHIN = auto()
-    BELOW = auto()
+    SAME_CHUNK = auto()
+    UP_TO_CHUNK = auto()
+    SAME_RESIDUE = auto()
+    SAME_GROUP = auto()
+    KEY_WITHIN = auto()
+    KEY_BELOW = auto()
     KEY_FLAG = auto()
     QUERY_FLAG = auto()
-    SEGMENT = auto()
+    SAME_SEGMENT = auto()
     ANCESTOR = auto()
     RANGES = auto()
-    SELECTED = auto()
+    SELECTION = auto()
     TABLE = auto()
 
 
@@ -47,10 +47,10 @@ class TileState(IntEnum):
 
     FULL = 1
     EMPTY = 2
-    MIXED = 3
+    PARTIAL = 3
 
 
 # Ops take plain ints.
 PUSH, AND, OR = map(int, Join)
 COUNTED, SHIFTED, LISTED = map(int, Placing)
-FULL, EMPTY, MIXED = map(int, TileState)
+FULL, EMPTY, PARTIAL = map(int, TileState)

@@ -14,7 +14,7 @@ class MaskWarning(UserWarning):
     """
 
 
-def warn_of_slip(message: str) -> None:
+def warn_at_caller(message: str) -> None:
     """The warning points at the user's line, so that Python shows it once for each such line."""
     frame: FrameType | None = sys._getframe()
     level = 1
