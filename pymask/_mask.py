@@ -27,7 +27,7 @@ class Mask:
     """Which keys each query may attend to. Patterns build one, and `&`, `|` and `~` combine them.
 
     A Mask is immutable and has no size. Each output gives it rows and columns, and reads its tensors anew.
-    It holds up to 64 patterns for each head. A geometry that looks like a slip raises a MaskWarning.
+    It holds up to 64 patterns for each head. A geometry that looks like a mistake raises a MaskWarning.
 
     >>> print((causal() & padding([0, 1, 1])).draw(3))
     ···

@@ -8,7 +8,7 @@ import torch
 from cases import KINDS, random_case
 
 import pymask as pm
-from pymask._attention import dense, kernels, plan, survey
+from pymask._attention import dense, kernels, kv_ranges, plan
 
 
 def reference(query, key, value, seen, distance=None, **options):
@@ -128,17 +128,17 @@ def tiny_tiles(rng):
     costs = plan.Costs(
         call=rng.choice([0, 0, 30]),
         extra_rows=rng.choice([0, 2]),
-        line_rows=rng.choice([1, 3, 8]),
-        most_rows=rng.choice([16, 64]),
-        most_scored_rows=16,
-        most_cells=rng.choice([64, 4096]),
+        q_block_size=rng.choice([1, 3, 8]),
+        max_rows=rng.choice([16, 64]),
+        max_math_rows=16,
+        max_cells=rng.choice([64, 4096]),
         long=rng.choice([2, 6]),
-        narrowest_gap=rng.choice([1, 3]),
-        most_copied=rng.choice([1, 1, 0.5]),
+        min_gap=rng.choice([1, 3]),
+        max_gathered_share=rng.choice([1, 1, 0.5]),
     )
     with (
         mock.patch.multiple(plan, CPU_COSTS=costs, GPU_COSTS=costs),
-        mock.patch.object(survey, "_FINEST_KEYS", 2),
+        mock.patch.object(kv_ranges, "_FINEST_KEYS", 2),
     ):
         yield
 

@@ -29,7 +29,7 @@ settings.load_profile("pymask")
 
 
 def pytest_configure(config):
-    # Random cases are slips on purpose. The tests of the warning and of the manual make it an error.
+    # Random cases are mistakes on purpose. The tests of the warning and of the manual make it an error.
     config.addinivalue_line("filterwarnings", "ignore::pymask.MaskWarning")
     if not pymask.build_info()["native"]:
         raise pytest.UsageError(f"the tests need pymask._C, but {extension.import_problem}")

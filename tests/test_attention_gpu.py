@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pymask as pm
-from pymask._attention import attender, choice, dense, flex, plan
+from pymask._attention import choice, dense, dispatcher, flex, plan
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:pymask:RuntimeWarning")]
 
@@ -49,11 +49,11 @@ def recorded_methods():
     """The methods that were tried, in order."""
     methods = []
 
-    def run(self, method, *arguments, real=attender.Attender._run):
+    def run(self, method, *arguments, real=dispatcher.Dispatcher._run):
         methods.append(method)
         return real(self, method, *arguments)
 
-    with mock.patch.object(attender.Attender, "_run", run):
+    with mock.patch.object(dispatcher.Dispatcher, "_run", run):
         yield methods
 
 
@@ -155,14 +155,14 @@ def test_tiles_have_few_shapes_read_no_padding_and_keep_no_bias(monkeypatch):
     key, saved = torch.randn(1, 1, 8191, 8, device="cuda", requires_grad=True), []
     with (
         recorded_calls() as calls,
-        mock.patch.object(plan.survey, "survey", wraps=plan.survey.survey) as survey,
+        mock.patch.object(plan.kv_ranges, "find", wraps=plan.kv_ranges.find) as kv_ranges,
         torch.autograd.graph.saved_tensors_hooks(
             lambda each: saved.append(each.numel()) or each, lambda each: each
         ),
     ):
         pm.attention(key, key, key, pm.sliding_window(512) & pm.padding(places(8191) > 99), method="tiles")
     assert {call[2:4] for call in calls} == {(1024, 1024), (1024, 1536), (1023, 1536)}
-    assert [call.args[0].program().tensors for call in survey.call_args_list] == [[]]
+    assert [call.args[0].program().tensors for call in kv_ranges.call_args_list] == [[]]
     assert sum(saved) < 5 * key.numel()
 
 
@@ -261,7 +261,7 @@ def test_compiled_dropout_builds_no_dense_mask_and_says_that_it_is_slow(fresh_dy
 
 def test_a_dense_mask_at_length_is_never_silent(monkeypatch):
     monkeypatch.delenv("PYMASK_BACKEND")
-    monkeypatch.setattr(attender, "MAX_DENSE_CELLS", 50**2)
+    monkeypatch.setattr(dispatcher, "MAX_DENSE_CELLS", 50**2)
     keys = torch.randn(2, 1, 2, 51, 16, device="cuda")
     with pytest.warns(RuntimeWarning, match="building the dense mask"):
         torch.vmap(lambda key: pm.attention(key, key, key, pm.sliding_window(9)))(keys)

@@ -12,15 +12,15 @@ from hypothesis import given, settings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pymask as pm
-from pymask._attention import chained, flex, varlen
-from pymask._attention.choice import Facts, Form, Setting, choose, refusal
-from pymask._attention.scoring import Scoring
+from pymask._attention import flex, sdpa_tiles, varlen
+from pymask._attention.choice import AttentionParams, MaskKind, Setting, choose, why_unsupported
+from pymask._attention.scoring import ScoreOptions
 
-H100 = Facts(
+H100 = AttentionParams(
     "cuda",
     torch.bfloat16,
     Setting.EAGER,
-    Form.BAND,
+    MaskKind.BAND,
     (1, 8, 8191, 8191),
     (64, 64),
     has_varlen=True,
@@ -33,11 +33,11 @@ CPU = {"device": "cpu", "has_varlen": False, "has_triton": False}
     ("changes", "expected"),
     [
         ({}, "varlen flex tiles"),
-        ({"needs_grad": True, "form": Form.DOCUMENTS}, "varlen flex tiles"),
-        ({"form": Form.NO_TENSOR}, "dense"),
-        ({"form": Form.NO_TENSOR, "has_dropout": True}, "dense"),
-        ({"form": Form.PADDED}, "flex tiles"),
-        ({"form": Form.OTHER}, "flex tiles"),
+        ({"needs_grad": True, "form": MaskKind.DOCUMENTS}, "varlen flex tiles"),
+        ({"form": MaskKind.NO_TENSOR}, "dense"),
+        ({"form": MaskKind.NO_TENSOR, "has_dropout": True}, "dense"),
+        ({"form": MaskKind.PADDED}, "flex tiles"),
+        ({"form": MaskKind.OTHER}, "flex tiles"),
         ({"dtype": torch.float32}, "flex tiles"),
         ({"has_varlen": False}, "flex tiles"),
         ({"head_sizes": (192, 128)}, "flex tiles"),
@@ -46,22 +46,22 @@ CPU = {"device": "cpu", "has_varlen": False, "has_triton": False}
         ({"head_sizes": (8, 8)}, "varlen tiles"),
         ({"dtype": torch.float64}, "tiles"),
         ({"has_dropout": True}, "tiles"),
-        ({"form": Form.OTHER, "has_triton": False}, "tiles"),
+        ({"form": MaskKind.OTHER, "has_triton": False}, "tiles"),
         ({"device": "mps", "has_varlen": False}, "tiles"),
         ({"shape": (4, 8, 1024, 1024)}, "dense"),
         ({"shape": (4, 8, 1024, 1024), "changes_scores": True}, "flex tiles"),
-        ({"shape": (256, 32, 1, 2**17), "form": Form.OTHER}, "dense"),
+        ({"shape": (256, 32, 1, 2**17), "form": MaskKind.OTHER}, "dense"),
         ({"setting": Setting.CAPTURED}, "varlen flex tiles"),
-        ({"setting": Setting.CAPTURED, "form": Form.PADDED}, "flex tiles"),
-        ({"setting": Setting.CAPTURED, "form": Form.DOCUMENTS}, "tiles"),
-        ({"setting": Setting.CAPTURED, "form": Form.DOCUMENTS, "dtype": torch.float32}, "flex tiles"),
+        ({"setting": Setting.CAPTURED, "form": MaskKind.PADDED}, "flex tiles"),
+        ({"setting": Setting.CAPTURED, "form": MaskKind.DOCUMENTS}, "tiles"),
+        ({"setting": Setting.CAPTURED, "form": MaskKind.DOCUMENTS, "dtype": torch.float32}, "flex tiles"),
         ({"setting": Setting.COMPILED}, "flex"),
         ({"setting": Setting.COMPILED, "shape": (1, 8, 1, 9999)}, "dense"),
         ({"setting": Setting.COMPILED, "has_dropout": True}, "dense"),
         ({"setting": Setting.COMPILED, "has_dropout": True, "mask_planes": 2}, "tiles"),
         ({"setting": Setting.COMPILED, "dtype": torch.float64}, "tiles"),
         ({"setting": Setting.TRACED, "shape": (1, 8, 2**15, 2**15)}, "tiles"),
-        ({"shape": (70000, 8, 32, 32), "form": Form.OTHER}, "tiles"),
+        ({"shape": (70000, 8, 32, 32), "form": MaskKind.OTHER}, "tiles"),
         ({"shape": (8, 64, 1, 2**12), "needs_lse": True, "key_planes": 64}, "dense"),
         ({"shape": (8, 64, 1, 2**14), "needs_lse": True, "key_planes": 64}, "flex tiles"),
         ({"setting": Setting.TRANSFORMED}, "tiles"),
@@ -69,20 +69,20 @@ CPU = {"device": "cpu", "has_varlen": False, "has_triton": False}
         (CPU, "tiles"),
         (CPU | {"setting": Setting.COMPILED}, "tiles"),
         (CPU | {"setting": Setting.OPAQUE}, "dense"),
-        (CPU | {"form": Form.NO_TENSOR}, "dense"),
-        (CPU | {"form": Form.NO_TENSOR, "has_dropout": True}, "tiles"),
-        (CPU | {"form": Form.NO_TENSOR, "head_sizes": (192, 128)}, "tiles"),
+        (CPU | {"form": MaskKind.NO_TENSOR}, "dense"),
+        (CPU | {"form": MaskKind.NO_TENSOR, "has_dropout": True}, "tiles"),
+        (CPU | {"form": MaskKind.NO_TENSOR, "head_sizes": (192, 128)}, "tiles"),
     ],
     ids=str,
 )
 def test_the_choice(changes, expected):
-    facts = H100._replace(**changes)
-    assert choose(facts) == expected.split()
-    assert not any(refusal(method, facts) for method in choose(facts))
+    params = H100._replace(**changes)
+    assert choose(params) == expected.split()
+    assert not any(why_unsupported(method, params) for method in choose(params))
 
 
 def test_key_counts_are_few_multiples_of_128():
-    counts = {keys: chained.padded_count(keys) for keys in range(1, 2**15, 7)}
+    counts = {keys: sdpa_tiles.padded_count(keys) for keys in range(1, 2**15, 7)}
     assert all(count % 128 == 0 and keys <= count < 1.5 * keys + 128 for keys, count in counts.items())
     assert len(set(counts.values())) == 16
 
@@ -106,7 +106,7 @@ def test_the_installed_varlen_attn_takes_our_call():
         pytest.skip("this torch has no varlen_attn with windows")
     query, key = (torch.empty(2, heads, 9, 16, dtype=torch.float16, device="meta") for heads in (4, 2))
     sequences = varlen.Sequences(None, torch.empty(3, dtype=torch.int32, device="meta"), 9, (3, 0))
-    assert varlen.attend(sequences, query, key, key, Scoring(scale=0.3))[0].shape == query.shape
+    assert varlen.attend(sequences, query, key, key, ScoreOptions(scale=0.3))[0].shape == query.shape
 
 
 @pytest.mark.gpu
@@ -126,8 +126,8 @@ def test_varlen_is_exact_or_refuses(rng):
     doubtful = [pm.padding((places <= cut).tolist()), pm.documents((places % 3).tolist()), pm.dilated(2)]
     parts = rng.sample(served, rng.randint(1, 3)) + rng.sample(doubtful, is_doubtful := rng.random() < 0.3)
     mask = pm.full()
-    for part in parts:
-        mask &= part
+    for partition in parts:
+        mask &= partition
     key_shape = rng.choice([1, batch]), rng.choice([1, 2, 4])
     tensors = [
         torch.randn(*sizes, length, 16, dtype=torch.float16, device=device, requires_grad=True)

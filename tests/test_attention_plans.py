@@ -9,7 +9,7 @@ from cases import random_case, seeds
 from hypothesis import given, settings
 
 import pymask as pm
-from pymask._attention import plan, survey
+from pymask._attention import kv_ranges, plan
 from pymask._backends import native
 from pymask._backends.binding import bind
 
@@ -30,21 +30,21 @@ def test_the_survey_is_true_to_the_dense_mask(backend, rng):
         rng.choice([1, 5, 70]),
     )
     request = case.request(backend)
-    table, dense = survey.survey(request, rows, gap), case.dense(backend="python")
+    table, dense = kv_ranges.find(request, rows, gap), case.dense(backend="python")
     for records, plane in zip(table.flatten(0, 1).tolist(), dense.flatten(0, 1), strict=True):
-        for (cells, core, core_end, is_triangle, _, *bounds), seen in zip(
+        for (cells, common, core_end, is_triangle, _, *bounds), seen in zip(
             records, plane.split(rows), strict=True
         ):
-            spans = [
+            ranges = [
                 range(*pair) for pair in zip(bounds[::2], bounds[1::2], strict=True) if pair[0] < pair[1]
             ]
             used = seen.any(0).nonzero()[:, 0].tolist()
-            assert set(used) <= set(itertools.chain(*spans))
-            assert seen[:, core:core_end].all()
+            assert set(used) <= set(itertools.chain(*ranges))
+            assert seen[:, common:core_end].all()
             assert cells <= seen.sum()
             if request.backend is native:
                 assert cells == seen.sum()
-                assert all(span[0] in used and span[-1] in used for span in spans)
+                assert all(span[0] in used and span[-1] in used for span in ranges)
                 hull = seen[:, used[0] : used[-1] + 1] if used else seen
                 steps = torch.ones_like(hull).tril(hull.shape[1] - len(hull))
                 assert is_triangle == (hull.any() and torch.equal(hull, steps))
@@ -55,18 +55,18 @@ def test_a_plan_holds_each_seen_cell_once_and_claims_nothing_false(rng):
     case = random_case(rng, longest=90, shortest=1)
     dense = case.dense(backend="python", batch_size=case.batch)
     with tiny_tiles(rng):
-        planned = plan.plan(case.request(), case.batch, case.heads, 8, rng.choice(list(plan.Style)))
+        planned = plan.plan(case.request(), case.batch, case.heads, 8, rng.choice(list(plan.Kernel)))
     visits = torch.zeros(dense.shape, dtype=torch.int64)
     for *plane, tiles in planned:
         planes = [slice(None) if index is None else slice(index, index + 1) for index in plane]
         assert [row for tile in tiles for row in tile.rows] == list(range(dense.shape[2]))
-        for rows, pieces in tiles:
-            for keys, sight in pieces:
+        for rows, blocks in tiles:
+            for keys, kind in blocks:
                 cells = (*planes, slice(rows.start, rows.stop), list(itertools.chain(*keys)))
                 visits[cells] += 1
                 seen = dense[cells]
-                assert sight is not plan.OPEN or seen.all()
-                assert sight is not plan.TRIANGLE or torch.equal(seen, torch.ones_like(seen).tril())
+                assert kind is not plan.FULL or seen.all()
+                assert kind is not plan.CAUSAL or torch.equal(seen, torch.ones_like(seen).tril())
     assert visits.max() <= 1
     assert visits[dense].all()
 
@@ -121,14 +121,14 @@ def test_each_head_skips_for_itself():
     assert sum(heads * scores_in([call]) for call in calls for heads in call[1:2]) < 0.25 * 4 * 2048**2
 
 
-@pytest.mark.parametrize("style", [plan.FUSED, plan.SCORED])
-def test_pieces_stay_small_at_any_length(style):
-    def pieces(mask, length):
-        planned = plan.plan(bind(mask._formula, length), 1, 1, 64, style)
+@pytest.mark.parametrize("style", [plan.FLASH, plan.MATH])
+def test_pieces_stay_small_at_any_length(kernel):
+    def blocks(mask, length):
+        planned = plan.plan(bind(mask._formula, length), 1, 1, 64, kernel)
         return [
-            (len(rows) * sum(map(len, keys)), sight) for rows, own in planned[0].tiles for keys, sight in own
+            (len(rows) * sum(map(len, keys)), kind) for rows, own in planned[0].tiles for keys, kind in own
         ]
 
-    assert sum(cells for cells, _ in pieces(pm.sliding_window(128), 2**19)) < 400 * 2**19
+    assert sum(cells for cells, _ in blocks(pm.sliding_window(128), 2**19)) < 400 * 2**19
     holes = pm.causal() & pm.padding(torch.arange(2**14) % 50 > 0)
-    assert max(cells for cells, sight in pieces(holes, 2**14) if sight is plan.MASKED) <= 2**20
+    assert max(cells for cells, kind in blocks(holes, 2**14) if kind is plan.PARTIAL) <= 2**20

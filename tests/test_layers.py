@@ -48,7 +48,7 @@ def test_a_module_imports_only_from_below(module):
 
 def test_the_public_modules_leave_the_choice_of_kernels_to_the_layers_below():
     entrances = {
-        "_attention": {"attender", "scoring", "snapshot"},
+        "_attention": {"dispatcher", "scoring", "snapshot"},
         "_backends": {"binding", "request", "native", "opaque", "reference"},
     }
     for module in MODULES:

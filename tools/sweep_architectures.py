@@ -30,7 +30,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 import pymask as pm
-from pymask._attention import attender
+from pymask._attention import dispatcher
 from pymask._attention import plan as planner
 from pymask.hf import _layers
 from pymask.hf._attention import attention_forward
@@ -196,14 +196,14 @@ class Checks:
             return "refused by transformers"
         plans = []
 
-        def plan(*arguments: Any, real: Any = attender.plan) -> Any:
+        def plan(*arguments: Any, real: Any = dispatcher.plan) -> Any:
             plans.append(real(*arguments))
             return plans[-1]
 
         extra = {"num_items_in_batch": torch.tensor(9)}
         if not if_it_runs(lambda: run(self.eager, **self.inputs, **extra)):
             extra = {}
-        with attention_calls() as calls, mock.patch.object(attender, "plan", plan):
+        with attention_calls() as calls, mock.patch.object(dispatcher, "plan", plan):
             outputs = self.at_real_tokens(run(model, **self.inputs, **extra))
         self.ours = model
         unknown = {name for call in calls for name in call} - KNOWN - {"dropout", "scaling"}

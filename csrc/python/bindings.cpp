@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "cpu/key_spans.h"
+#include "cpu/kv_ranges.h"
 #include "python/decode.h"
 #include "python/dispatch.h"
 #include "python/enums.h"
@@ -101,25 +101,25 @@ void row_runs(py::handle key_counts, py::handle run_counts, py::handle run_start
       [&](const auto& queue) { cuda::row_runs(program, job, queue); });
 }
 
-void key_spans(py::handle output, py::list tensors, Numbers code, Numbers geometry,
+void kv_ranges(py::handle output, py::list tensors, Numbers code, Numbers geometry,
                py::handle row_places, py::handle column_places, int64_t rows, int64_t columns,
-               int64_t line_rows, int64_t narrowest_gap) {
+               int64_t q_block_size, int64_t min_gap) {
   const Tensor out(output, "out");
-  if (out.device != kCpu || out.rank != 4) refuse("out", "must be [B, H, lines, N], on the CPU");
+  if (out.device != kCpu || out.rank != 4) refuse("out", "must be [B, H, q_blocks, N], on the CPU");
   if (columns < 1) refuse("kv_len", "must be at least 1");
-  if (line_rows < 1 || line_rows > kMaxLength) refuse("line_rows", "must be from 1 to 2**31 - 1");
-  if (narrowest_gap < 1) refuse("narrowest_gap", "must be at least 1");
+  if (q_block_size < 1 || q_block_size > kMaxLength) refuse("q_block_size", "must be from 1 to 2**31 - 1");
+  if (min_gap < 1) refuse("min_gap", "must be at least 1");
   const DecodedProgram program({tensors, code, geometry, row_places, column_places}, {&out}, rows,
                                columns);
-  const int64_t lines = ceil_div(rows, line_rows);
-  const int64_t slots = greater<int64_t>(1, (out.sizes[3] - cpu::kSpanFields) / 2);
-  const cpu::SpanJob job{
+  const int64_t q_blocks = ceil_div(rows, q_block_size);
+  const int64_t slots = greater<int64_t>(1, (out.sizes[3] - cpu::kRangeFields) / 2);
+  const cpu::RangeJob job{
       table<int64_t>(out, Dtype::kInt64,
-                     {program.samples, program.heads, lines, cpu::kSpanFields + 2 * slots}),
-      line_rows, lines, slots, narrowest_gap};
+                     {program.samples, program.heads, q_blocks, cpu::kRangeFields + 2 * slots}),
+      q_block_size, q_blocks, slots, min_gap};
   if (out.empty()) return;
   const py::gil_scoped_release unlocked;
-  cpu::key_spans(program, job);
+  cpu::kv_ranges(program, job);
 }
 
 void block_lists(py::handle first, py::handle second, py::handle third, py::handle fourth,
@@ -217,7 +217,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("dense", dense);
   module.def("tile_states", tile_states);
   module.def("row_runs", row_runs);
-  module.def("key_spans", key_spans);
+  module.def("kv_ranges", kv_ranges);
   module.def("block_lists", block_lists);
   module.def("tree_ranks", tree_ranks);
   module.def("only_zeros_and_ones", only_zeros_and_ones);

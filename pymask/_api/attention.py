@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention.attender import Attender
 from .._attention.choice import METHODS
-from .._attention.scoring import Scoring
+from .._attention.dispatcher import Dispatcher
+from .._attention.scoring import ScoreOptions
 from .._backends.binding import Offset, bind
 from .._core import checks
 from .._core.operands import TensorLike
@@ -107,8 +107,8 @@ def attention(
             f"the mask must have 1 head, query's {query.shape[1]} or, with enable_gqa, "
             f"key's {key.shape[1]}, got {heads}"
         )
-    scoring = Scoring(scale, dropout_p, softcap, alibi_slopes, sink_logits, return_lse)
-    output, lse = Attender(request)(query, key, value, scoring, method)
+    scoring = ScoreOptions(scale, dropout_p, softcap, alibi_slopes, sink_logits, return_lse)
+    output, lse = Dispatcher(request)(query, key, value, scoring, method)
     return (output, lse) if return_lse else output
 
 

@@ -6,16 +6,16 @@ from torch import Tensor
 from .._backends.request import Request
 from .._core.geometry import Origin
 from .._outputs.dense import write
-from .plan import Part, Spans
+from .plan import KvRanges, Partition
 from .slicing import gather
 from .snapshot import CheckedRequest
 
 
 def mask_bias(
-    request: Request, part: Part, rows: range, keys: Spans, heads: int, dtype: torch.dtype
+    request: Request, partition: Partition, rows: range, keys: KvRanges, heads: int, dtype: torch.dtype
 ) -> Tensor:
     """0 and -inf, to broadcast against scores with `heads` heads."""
-    geometry, sample, head = request.geometry, part.sample, part.head
+    geometry, sample, head = request.geometry, partition.sample, partition.head
     planes = geometry.batch if sample is None else 1, geometry.heads if head is None else 1
     biases = [
         write(
@@ -44,9 +44,9 @@ def distances(queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def distances_in(
-    positions: tuple[Tensor, Tensor], part: Part, rows: range, keys: Spans, dtype: torch.dtype
+    positions: tuple[Tensor, Tensor], partition: Partition, rows: range, keys: KvRanges, dtype: torch.dtype
 ) -> Tensor:
-    of_rows, of_keys = (of_sample(places, part.sample) for places in positions)
+    of_rows, of_keys = (of_sample(places, partition.sample) for places in positions)
     return distances(gather(of_rows, (rows,), 1), gather(of_keys, keys, 1), dtype)
 
 

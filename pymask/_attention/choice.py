@@ -18,7 +18,7 @@ MAX_DENSE_CELLS = 2**26
 MAX_GRID_SIZE = 65535
 
 
-class Unserved(Exception):
+class UnsupportedError(Exception):
     """A method found, from values or from the compiler, that it cannot serve the call."""
 
 
@@ -31,7 +31,7 @@ class Setting(Enum):
     OPAQUE = "export, vmap, forward-mode AD, or a traced mask that the kernels cannot take"
 
 
-class Form(Enum):
+class MaskKind(Enum):
     NO_TENSOR = "SDPA needs no tensor for it"
     BAND = "causal and windows, on a square"
     DOCUMENTS = "a band and documents"
@@ -39,11 +39,11 @@ class Form(Enum):
     OTHER = "anything else"
 
 
-class Facts(NamedTuple):
+class AttentionParams(NamedTuple):
     device: str
     dtype: torch.dtype
     setting: Setting
-    form: Form
+    mask_kind: MaskKind
     shape: tuple[int, int, int, int]  # of the scores, without keys that sizes prove hidden
     head_sizes: tuple[int, int]  # of keys and of values
     changes_scores: bool = False  # by soft-capping or ALiBi
@@ -66,108 +66,108 @@ class Facts(NamedTuple):
         return (self.mask_planes if self.is_fused() else batch * heads) * rows * keys
 
 
-def choose(facts: Facts) -> list[str]:
+def choose(params: AttentionParams) -> list[str]:
     """The methods to try, in order. The last cannot fail."""
-    suits_sdpa = not (facts.changes_scores or facts.needs_lse)
-    needs_no_mask = facts.form is Form.NO_TENSOR and suits_sdpa
-    if facts.device == "cpu":
+    suits_sdpa = not (params.changes_scores or params.needs_lse)
+    needs_no_mask = params.mask_kind is MaskKind.NO_TENSOR and suits_sdpa
+    if params.device == "cpu":
         # With dropout or values of another size, the CPU's SDPA builds every score.
-        is_fused = needs_no_mask and not facts.has_dropout and facts.head_sizes[0] == facts.head_sizes[1]
-        return ["dense" if is_fused or facts.setting is Setting.OPAQUE else "tiles"]
+        is_fused = needs_no_mask and not params.has_dropout and params.head_sizes[0] == params.head_sizes[1]
+        return ["dense" if is_fused or params.setting is Setting.OPAQUE else "tiles"]
     if (
-        (needs_no_mask and facts.dtype is not torch.float64)
-        or facts.setting is Setting.OPAQUE
-        or _is_small(facts)
+        (needs_no_mask and params.dtype is not torch.float64)
+        or params.setting is Setting.OPAQUE
+        or _is_small(params)
     ):
         return ["dense"]
-    if facts.setting in (Setting.COMPILED, Setting.TRACED):
-        if not refusal("flex", facts):
+    if params.setting in (Setting.COMPILED, Setting.TRACED):
+        if not why_unsupported("flex", params):
             return ["flex"]
         # Tiles sync and do not fuse there. With symbolic sizes, this compiles once for each side.
-        return ["dense" if needs_no_mask or facts.dense_cells() <= MAX_DENSE_CELLS else "tiles"]
+        return ["dense" if needs_no_mask or params.dense_cells() <= MAX_DENSE_CELLS else "tiles"]
     # Padding makes no sync under flex, and is seldom exact under varlen.
-    if facts.form is not Form.PADDED and not refusal("varlen", facts):
-        return ["varlen", *([] if refusal("flex", facts) else ["flex"]), "tiles"]
+    if params.mask_kind is not MaskKind.PADDED and not why_unsupported("varlen", params):
+        return ["varlen", *([] if why_unsupported("flex", params) else ["flex"]), "tiles"]
     # If the warm-up used varlen, flex would have to compile during the capture.
-    warmed_up_otherwise = facts.form is Form.DOCUMENTS and not refusal(
-        "varlen", facts._replace(setting=Setting.EAGER)
+    warmed_up_otherwise = params.mask_kind is MaskKind.DOCUMENTS and not why_unsupported(
+        "varlen", params._replace(setting=Setting.EAGER)
     )
-    if refusal("flex", facts) or (facts.setting is Setting.CAPTURED and warmed_up_otherwise):
+    if why_unsupported("flex", params) or (params.setting is Setting.CAPTURED and warmed_up_otherwise):
         return ["tiles"]
     return ["flex", "tiles"]
 
 
-def _is_small(facts: Facts) -> bool:
+def _is_small(params: AttentionParams) -> bool:
     """A symbolic size never counts as small, since a guard on it would compile twice."""
-    batch, heads, rows, keys = facts.shape
-    if facts.is_fused():
+    batch, heads, rows, keys = params.shape
+    if params.is_fused():
         return statically_known_true(
             batch * heads * rows * keys <= _FEW_FUSED_SCORES
         ) or statically_known_true(rows <= FEW_ROWS)
     # Matmuls widen the keys too, which in a decode step are far larger than the scores.
-    widened = facts.key_planes * keys * facts.head_sizes[0]
+    widened = params.key_planes * keys * params.head_sizes[0]
     return statically_known_true(batch * heads * rows * keys <= _FEW_BUILT_SCORES) and statically_known_true(
         widened <= _FEW_BUILT_SCORES
     )
 
 
-def refusal(method: str, facts: Facts) -> str:
+def why_unsupported(method: str, params: AttentionParams) -> str:
     """Why the method cannot serve the call, or "" if it can."""
     if method == "flex":
-        reasons = _against_flex(facts)
+        reasons = _against_flex(params)
     elif method == "varlen":
-        reasons = _against_varlen(facts)
+        reasons = _against_varlen(params)
     else:
-        reasons = [(method == "tiles" and facts.setting is Setting.OPAQUE, _not_under(facts))]
+        reasons = [(method == "tiles" and params.setting is Setting.OPAQUE, _not_under(params))]
     for holds, reason in reasons:
         if holds:
             return reason
     return ""
 
 
-def _not_under(facts: Facts) -> str:
-    return f"it does not run under {facts.setting.value}"
+def _not_under(params: AttentionParams) -> str:
+    return f"it does not run under {params.setting.value}"
 
 
-def _against_flex(facts: Facts) -> list[tuple[bool, str]]:
-    is_cpu, (key_size, value_size) = facts.device == "cpu", facts.head_sizes
+def _against_flex(params: AttentionParams) -> list[tuple[bool, str]]:
+    is_cpu, (key_size, value_size) = params.device == "cpu", params.head_sizes
     return [
-        (facts.setting not in (Setting.EAGER, Setting.CAPTURED, Setting.COMPILED), _not_under(facts)),
-        (not is_cpu and facts.device != "cuda", "it needs the CPU or CUDA"),
-        (not is_cpu and not facts.has_triton, "it needs Triton"),
-        (facts.dtype is torch.float64, "it does not take float64"),
-        (facts.has_dropout, "it has no dropout"),
-        (is_cpu and facts.setting is Setting.COMPILED, "the CPU's kernel cannot be part of a larger graph"),
-        (is_cpu and facts.needs_grad, "it has no backward pass on the CPU"),
-        (is_cpu and facts.needs_lse, "it gives no log-sum-exp on the CPU, which sink logits need too"),
+        (params.setting not in (Setting.EAGER, Setting.CAPTURED, Setting.COMPILED), _not_under(params)),
+        (not is_cpu and params.device != "cuda", "it needs the CPU or CUDA"),
+        (not is_cpu and not params.has_triton, "it needs Triton"),
+        (params.dtype is torch.float64, "it does not take float64"),
+        (params.has_dropout, "it has no dropout"),
+        (is_cpu and params.setting is Setting.COMPILED, "the CPU's kernel cannot be part of a larger graph"),
+        (is_cpu and params.needs_grad, "it has no backward pass on the CPU"),
+        (is_cpu and params.needs_lse, "it gives no log-sum-exp on the CPU, which sink logits need too"),
         (not is_cpu and (key_size < 16 or value_size < 16), "it needs head sizes of at least 16"),
         (not is_cpu and (key_size > 256 or value_size > 256), "it needs head sizes of at most 256"),
-        (not is_cpu and facts.shape[0] > MAX_GRID_SIZE, f"it takes at most {MAX_GRID_SIZE} samples"),
+        (not is_cpu and params.shape[0] > MAX_GRID_SIZE, f"it takes at most {MAX_GRID_SIZE} samples"),
     ]
 
 
-def _against_varlen(facts: Facts) -> list[tuple[bool, str]]:
-    key_size, value_size = facts.head_sizes
-    may_run = facts.setting is Setting.EAGER or (
-        facts.setting is Setting.CAPTURED and facts.form is Form.BAND
+def _against_varlen(params: AttentionParams) -> list[tuple[bool, str]]:
+    key_size, value_size = params.head_sizes
+    may_run = params.setting is Setting.EAGER or (
+        params.setting is Setting.CAPTURED and params.mask_kind is MaskKind.BAND
     )
     return [
         (
-            not facts.has_varlen,
+            not params.has_varlen,
             "it needs an NVIDIA GPU from Ampere on, a varlen_attn with windows, and flash SDPA enabled",
         ),
-        (not may_run, _not_under(facts)),
-        (facts.dtype not in (torch.float16, torch.bfloat16), "it needs float16 or bfloat16"),
+        (not may_run, _not_under(params)),
+        (params.dtype not in (torch.float16, torch.bfloat16), "it needs float16 or bfloat16"),
         (
             key_size != value_size or key_size % 8 != 0 or key_size > 256,
             "it needs one head size for keys and values, a multiple of 8 up to 256",
         ),
         (
-            facts.changes_scores or facts.needs_lse or facts.has_dropout,
+            params.changes_scores or params.needs_lse or params.has_dropout,
             "it has no dropout, soft-capping, ALiBi, sink logits or log-sum-exp with gradients",
         ),
         (
-            facts.form is Form.OTHER,
+            params.mask_kind is MaskKind.OTHER,
             "it needs self-attention without offsets, under an & of causal, windows, documents and padding",
         ),
     ]

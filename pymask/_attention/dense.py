@@ -15,17 +15,17 @@ from .._core.tracing import ATEN_ONLY, statically_known_true, sym_min
 from .._outputs.sdpa import sdpa_tensor
 from . import biases
 from .choice import FEW_ROWS, MAX_GRID_SIZE
-from .plan import MASKED, TRIANGLE, Part, Piece
-from .scoring import Scoring, biased_scores, by_key_head, weighted, wide, with_sinks
+from .plan import CAUSAL, PARTIAL, Block, Partition
+from .scoring import ScoreOptions, acc_dtype, biased_scores, by_key_head, weighted, with_sinks
 from .slicing import gather
 
 Result = tuple[Tensor, Tensor | None]
 
 KEY_MULTIPLE = 128
-_ALL = Part(None, None, [])
+_ALL = Partition(None, None, [])
 
 
-def unmasked(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, is_causal: bool) -> Result:
+def unmasked(query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions, is_causal: bool) -> Result:
     """For a mask that is proven to need no tensor."""
     if is_causal and not statically_known_true(key.shape[2] <= query.shape[2]):  # no row sees the later keys
         count = sym_min(query.shape[2], key.shape[2])
@@ -33,54 +33,54 @@ def unmasked(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, is_cau
     return _sdpa(query, key, value, None, is_causal, scoring), None
 
 
-def whole(request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Result:
+def whole(request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> Result:
     bias = biases.for_query_heads(sdpa_tensor(request, query.dtype), query.shape[1])
     if query.is_cuda and has_transform():  # under vmap, fused kernels need the mask to be mapped as well
         bias = bias + (query.new_zeros(()) + key.new_zeros(()) + value.new_zeros(()))
     distance = None
     if scoring.slopes is not None:
-        distance = biases.distances(*request.geometry.positions(), wide(query.dtype))
+        distance = biases.distances(*request.geometry.positions(), acc_dtype(query.dtype))
     return attend(request, query, key, value, bias, distance, scoring)
 
 
 def on_keys(
-    request: Request, piece: Piece, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    request: Request, block: Block, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
 ) -> Result:
     """Every row against the keys of one piece."""
-    if piece.sight is MASKED and piece.keys == (range(key.shape[2]),):
+    if block.kind is PARTIAL and block.keys == (range(key.shape[2]),):
         return whole(request, query, key, value, scoring)
-    key, value = gather(key, piece.keys), gather(value, piece.keys)
-    return on_piece(request, _ALL, range(query.shape[2]), piece, query, key, value, scoring)
+    key, value = gather(key, block.keys), gather(value, block.keys)
+    return on_block(request, _ALL, range(query.shape[2]), block, query, key, value, scoring)
 
 
-def on_piece(
+def on_block(
     request: Request,
-    part: Part,
+    partition: Partition,
     rows: range,
-    piece: Piece,
+    block: Block,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    scoring: Scoring,
+    scoring: ScoreOptions,
 ) -> Result:
     """The tensors are already cut."""
-    if piece.sight is not MASKED and scoring.suits_sdpa():
-        return unmasked(query, key, value, scoring, piece.sight is TRIANGLE)
-    bias = biases.mask_bias(request, part, rows, piece.keys, query.shape[1], query.dtype)
+    if block.kind is not PARTIAL and scoring.suits_sdpa():
+        return unmasked(query, key, value, scoring, block.kind is CAUSAL)
+    bias = biases.mask_bias(request, partition, rows, block.keys, query.shape[1], query.dtype)
     distance = None
     if scoring.slopes is not None:
         positions = request.geometry.positions()
-        distance = biases.distances_in(positions, part, rows, piece.keys, wide(query.dtype))
+        distance = biases.distances_in(positions, partition, rows, block.keys, acc_dtype(query.dtype))
     return attend(request, query, key, value, bias, distance, scoring)
 
 
-def nothing(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Result:
+def nothing(query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> Result:
     """For a call without samples, heads, rows or keys. The zeros stay in the autograd graph."""
     zero = sum(tensor.narrow(2, 0, 0).sum() for tensor in (query, key, value))
     if scoring.slopes is not None:
         zero = zero + scoring.slopes.narrow(1, 0, 0).sum().to(query.dtype)
     output = query.new_zeros(*query.shape[:3], value.shape[3]) + zero
-    lse = query.new_full(query.shape[:3], float("-inf"), dtype=wide(query.dtype)) + zero
+    lse = query.new_full(query.shape[:3], float("-inf"), dtype=acc_dtype(query.dtype)) + zero
     return with_sinks(output, lse, scoring.sinks)
 
 
@@ -91,7 +91,7 @@ def attend(
     value: Tensor,
     bias: Tensor,
     distance: Tensor | None,
-    scoring: Scoring,
+    scoring: ScoreOptions,
 ) -> Result:
     """It writes into `bias`."""
     geometry = request.geometry
@@ -127,7 +127,7 @@ def attend(
 
 
 def _sdpa(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scoring: Scoring
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scoring: ScoreOptions
 ) -> Tensor:
     """SDPA, with its arguments in a form that a fused kernel takes and that copies no cache."""
     batch, heads, rows, _ = query.shape

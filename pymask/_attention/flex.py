@@ -15,9 +15,9 @@ from .._backends.request import Request
 from .._core.geometry import CPU
 from .._core.tracing import statically_known_true
 from .._outputs.block_mask import to_block_mask
-from .choice import MAX_GRID_SIZE, Unserved
+from .choice import MAX_GRID_SIZE, UnsupportedError
 from .dense import Result
-from .scoring import Scoring, with_sinks
+from .scoring import ScoreOptions, with_sinks
 
 _BLOCK = 128
 # Shared memory, counted in rows of one head: what torch's largest kernels need, and what a square tile with
@@ -62,7 +62,7 @@ def blocks_of(request: Request, heads: int) -> Blocks:
 
 
 def attend(
-    request: Request, blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    request: Request, blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
 ) -> Result:
     batch = query.shape[0]
     if key.shape[0] != batch:
@@ -120,7 +120,7 @@ def _smaller_tile(device: int, element_bytes: int, head_size: int) -> int:
     return 0 if rows >= _ROWS_FOR_DEFAULT_TILES else 1 << (side.bit_length() - 1)
 
 
-def _signature(blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> object:
+def _signature(blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> object:
     """What decides whether a call compiles. None if it calls a function, whose captures decide too."""
     if not all(isinstance(table, Tensor) for table in blocks.tables):
         return None
@@ -137,7 +137,7 @@ def _signature(blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scorin
 
 def _compile_and_run(blocks: Blocks, signature: object, arguments: tuple[Any, ...]) -> Result:
     if signature in _failures:
-        raise Unserved(_failures[signature])
+        raise UnsupportedError(_failures[signature])
     try:
         with _compat.compile_settings(_MOST_COMPILES):
             result = _compiled(blocks.script, arguments[0].is_cpu)(*arguments)
@@ -146,13 +146,13 @@ def _compile_and_run(blocks: Blocks, signature: object, arguments: tuple[Any, ..
         reason = f"torch.compile failed on it ({headline})"
         if signature is not None:
             _failures[signature] = reason
-        raise Unserved(reason) from error
+        raise UnsupportedError(reason) from error
     if result is None:
-        raise Unserved("torch.compile is switched off, and flex_attention would build every score")
+        raise UnsupportedError("torch.compile is switched off, and flex_attention would build every score")
     return result
 
 
-def _score_mod(request: Request, query: Tensor, scoring: Scoring) -> Callable[..., Tensor] | None:
+def _score_mod(request: Request, query: Tensor, scoring: ScoreOptions) -> Callable[..., Tensor] | None:
     """It captures only tensors, so that new values do not compile anew."""
     if scoring.softcap is None and scoring.slopes is None:
         return None

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .scoring import Scoring, biased_scores, by_key_head, products, weighted, wide
+from .scoring import ScoreOptions, acc_dtype, biased_scores, by_key_head, products, weighted
 
 
-class Call(NamedTuple):
+class KernelArgs(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
@@ -26,7 +26,7 @@ class Call(NamedTuple):
     seed: int  # of its dropout
 
 
-class Upstream(NamedTuple):
+class BackwardArgs(NamedTuple):
     """What the backward pass knows of whole rows. `lse` is finite."""
 
     grad_output: Tensor
@@ -35,7 +35,7 @@ class Upstream(NamedTuple):
     grad_lse: Tensor | None
 
 
-def can_fuse(query: Tensor, value: Tensor, scoring: Scoring) -> bool:
+def can_fuse(query: Tensor, value: Tensor, scoring: ScoreOptions) -> bool:
     return (
         query.is_cpu
         and scoring.softcap is None
@@ -65,12 +65,14 @@ def flash(
     return results
 
 
-def fused_forward(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
+def fused_forward(call: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tensor]:
     return flash(call.query, call.key, call.value, call.bias, call.is_causal, scoring.scale)
 
 
-def fused_backward(call: Call, scoring: Scoring, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
-    grad_output, output, lse, _ = upstream
+def fused_backward(
+    call: KernelArgs, scoring: ScoreOptions, saved: BackwardArgs
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_output, output, lse, _ = saved
     gradients: tuple[Tensor, Tensor, Tensor] = _compat.cpu_flash_backward(
         grad_output if grad_output.stride(3) == 1 else grad_output.contiguous(),
         *_for_flash(call.query, call.key, call.value),
@@ -84,7 +86,7 @@ def fused_backward(call: Call, scoring: Scoring, upstream: Upstream) -> tuple[Te
     return gradients
 
 
-def _scores(call: Call, scoring: Scoring, is_final: bool) -> tuple[Tensor, Tensor | None]:
+def _scores(call: KernelArgs, scoring: ScoreOptions, is_final: bool) -> tuple[Tensor, Tensor | None]:
     scores, squashed = biased_scores(call.query, call.key, call.bias, scoring, is_final)
     if call.is_causal:
         scores += scores.new_full(scores.shape[2:], -math.inf).triu_(1)
@@ -103,7 +105,7 @@ def _kept(like: Tensor, dropout_p: float, seed: int) -> Tensor:
     return draws.ge_(dropout_p).mul_(1 / (1 - dropout_p) if dropout_p < 1 else 0)
 
 
-def plain_forward(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
+def plain_forward(call: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tensor]:
     """Its output has the type of the scores."""
     scores, _ = _scores(call, scoring, is_final=True)
     top = scores.amax(3, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
@@ -116,19 +118,21 @@ def plain_forward(call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
     return output, total.log_().add_(top).squeeze(3)
 
 
-def plain_backward(call: Call, scoring: Scoring, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def plain_backward(
+    call: KernelArgs, scoring: ScoreOptions, saved: BackwardArgs
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Also gives the gradient of the bias. Autograd can differentiate all of this again."""
-    dtype = wide(call.query.dtype)
-    query, key, value, grad_output = (tensor.to(dtype) for tensor in (*call[:3], upstream.grad_output))
+    dtype = acc_dtype(call.query.dtype)
+    query, key, value, grad_output = (tensor.to(dtype) for tensor in (*call[:3], saved.grad_output))
     scores, squashed = _scores(call, scoring, is_final=False)
-    weights = used = _to_weights(scores, upstream.lse[..., None])
+    weights = used = _to_weights(scores, saved.lse[..., None])
     grad_weights = products(grad_output, value)
     if scoring.dropout_p:
         kept = _kept(weights, scoring.dropout_p, call.seed)
         used, grad_weights = weights * kept, grad_weights * kept
-    shift = (grad_output * upstream.output).sum(3)
-    if upstream.grad_lse is not None:
-        shift = shift - upstream.grad_lse
+    shift = (grad_output * saved.output).sum(3)
+    if saved.grad_lse is not None:
+        shift = shift - saved.grad_lse
     grad_bias = grad_scores = weights * (grad_weights - shift[..., None])
     if squashed is not None:
         grad_scores = torch.addcmul(grad_bias, grad_bias * squashed, squashed, value=-1)

@@ -15,9 +15,9 @@ from .._backends.ops import PLACED_PROGRAM
 from .._backends.request import Request
 from .._core.geometry import START
 from . import tiles
-from .kernels import Upstream
-from .plan import Plan, Style, plan
-from .scoring import Scoring, wide
+from .kernels import BackwardArgs
+from .plan import Kernel, Plan, plan
+from .scoring import ScoreOptions, acc_dtype
 from .slicing import new_like
 
 
@@ -28,7 +28,7 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
-def new_seed(scoring: Scoring) -> Tensor | None:
+def new_seed(scoring: ScoreOptions) -> Tensor | None:
     """It comes from torch's own generator, so that checkpointing draws it again."""
     return torch.randint(2**62, (), device="cpu") if scoring.dropout_p else None
 
@@ -43,7 +43,7 @@ def eager(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    scoring: Scoring,
+    scoring: ScoreOptions,
     records: bool,
 ) -> tuple[Tensor, Tensor]:
     seed = _number(new_seed(scoring))
@@ -72,19 +72,19 @@ class _Tiled(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         query, key, value, slopes, sinks, output, lse = ctx.saved_tensors
         request, planned, scoring, seed = ctx.settings
-        upstream = Upstream(
+        saved = BackwardArgs(
             torch.zeros_like(output) if grad_output is None else grad_output, output, lse, grad_lse
         )
         scoring = scoring._replace(slopes=slopes, sinks=sinks)
         with without_autocast(query.device):
             gradients = tiles.backward(
-                request, planned, query, key, value, scoring, seed, upstream, ctx.needs_input_grad[3]
+                request, planned, query, key, value, scoring, seed, saved, ctx.needs_input_grad[3]
             )
         return *gradients, None
 
 
 def traced(
-    request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
 ) -> tuple[Tensor, Tensor]:
     geometry = request.geometry
     results: tuple[Tensor, Tensor] = _attention(
@@ -105,14 +105,14 @@ def traced(
     return results
 
 
-def _unpacked(arguments: tuple[Any, ...]) -> tuple[Request, Plan, Tensor, Tensor, Tensor, Scoring, int]:
+def _unpacked(arguments: tuple[Any, ...]) -> tuple[Request, Plan, Tensor, Tensor, Tensor, ScoreOptions, int]:
     query, key, value, slopes, sinks, seed, *placed, samples, heads, scale, dropout_p, softcap, wants_lse = (
         arguments
     )
     request = native.restored(tuple(placed), (samples, heads, query.shape[2], key.shape[2]), query.device)
-    scoring = Scoring(scale, dropout_p, softcap, slopes, sinks, wants_lse)
-    style: Style = tiles.style_for(query, value, scoring, records=True)
-    planned = plan(request, query.shape[0], query.shape[1], query.shape[3], style)
+    scoring = ScoreOptions(scale, dropout_p, softcap, slopes, sinks, wants_lse)
+    kernel: Kernel = tiles.kernel_for(query, value, scoring, records=True)
+    planned = plan(request, query.shape[0], query.shape[1], query.shape[3], kernel)
     return request, planned, query, key, value, scoring, _number(seed)
 
 
@@ -130,13 +130,13 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _fake_forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return new_like(query, value.shape[3]), query.new_empty(query.shape[:3], dtype=wide(query.dtype))
+    return new_like(query, value.shape[3]), query.new_empty(query.shape[:3], dtype=acc_dtype(query.dtype))
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
-    upstream, needs_slopes, inputs = Upstream(*arguments[:4]), arguments[4], arguments[5:]
+    saved, needs_slopes, inputs = BackwardArgs(*arguments[:4]), arguments[4], arguments[5:]
     with without_autocast(inputs[0].device), torch.no_grad():
-        gradients = tiles.backward(*_unpacked(inputs), upstream, needs_slopes)
+        gradients = tiles.backward(*_unpacked(inputs), saved, needs_slopes)
         return [
             *(_laid_out(gradient, like) for gradient, like in zip(gradients[:3], inputs, strict=False)),
             *(gradient.contiguous() for gradient in gradients[3:] if gradient is not None),

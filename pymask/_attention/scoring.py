@@ -11,7 +11,7 @@ from .._core.tracing import statically_known_true
 _MAX_COPIED = 2**24  # elements of keys or values
 
 
-class Scoring(NamedTuple):
+class ScoreOptions(NamedTuple):
     scale: float | None = None
     dropout_p: float = 0.0
     softcap: float | None = None
@@ -29,7 +29,7 @@ class Scoring(NamedTuple):
         return float(size) ** -0.5 if size else 1.0
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def acc_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type of scores and sums."""
     return torch.float64 if dtype is torch.float64 else torch.float32
 
@@ -43,7 +43,7 @@ def by_key_head(per_query_head: Tensor, key: Tensor) -> Tensor:
 def products(per_row: Tensor, per_key: Tensor) -> Tensor:
     """`[B, H, Q, D]` and `[B, key heads, K, D]` give `[B, H, Q, K]`."""
     rows = by_key_head(per_row, per_key)
-    parts = [rows @ part.to(rows.dtype).mT for part in _in_parts(per_key, per_key, 2)]
+    parts = [rows @ partition.to(rows.dtype).mT for partition in _in_parts(per_key, per_key, 2)]
     return (parts[0] if len(parts) == 1 else torch.cat(parts, 3)).view(*per_row.shape[:3], per_key.shape[2])
 
 
@@ -52,7 +52,7 @@ def weighted(weights: Tensor, per_key: Tensor) -> Tensor:
     pairs = zip(
         _in_parts(by_key_head(weights, per_key), per_key, 3), _in_parts(per_key, per_key, 2), strict=True
     )
-    first, *rest = (own @ part.to(own.dtype) for own, part in pairs)
+    first, *rest = (own @ partition.to(own.dtype) for own, partition in pairs)
     return sum(rest, first).view(*weights.shape[:3], per_key.shape[3])
 
 
@@ -64,13 +64,13 @@ def _in_parts(tensor: Tensor, per_key: Tensor, dim: int) -> tuple[Tensor, ...]:
 
 
 def biased_scores(
-    query: Tensor, key: Tensor, bias: Tensor | None, scoring: Scoring, is_final: bool = False
+    query: Tensor, key: Tensor, bias: Tensor | None, scoring: ScoreOptions, is_final: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The scores, in a tensor that may be changed, and their tanh under soft-capping.
 
     `is_final` saves time where neither that tanh nor autograd is needed.
     """
-    scale, softcap, dtype = scoring.scale_for(query), scoring.softcap, wide(query.dtype)
+    scale, softcap, dtype = scoring.scale_for(query), scoring.softcap, acc_dtype(query.dtype)
     query = query.to(dtype)
     if softcap is None:
         scores = products(query * scale, key)

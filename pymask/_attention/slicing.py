@@ -17,24 +17,24 @@ class Slicer:
         self._source = source.detach() if torch.is_grad_enabled() and source.requires_grad else source
         self._link: Tensor | None = None if self._source is source else _Start.apply(source)  # type: ignore[no-untyped-call]
 
-    def take(self, spans: tuple[range, ...]) -> Tensor:
+    def take(self, ranges: tuple[range, ...]) -> Tensor:
         if self._link is None:
-            return gather(self._source, spans)
+            return gather(self._source, ranges)
         taken: Tensor
-        self._link, taken = _Take.apply(self._link, self._source, spans)  # type: ignore[no-untyped-call]
+        self._link, taken = _Take.apply(self._link, self._source, ranges)  # type: ignore[no-untyped-call]
         return taken
 
 
-def gather(source: Tensor, spans: tuple[range, ...], dim: int = 2) -> Tensor:
-    if len(spans) > 1:
-        return torch.cat([source.narrow(dim, span.start, len(span)) for span in spans], dim)
-    count = len(spans[0])
-    return source if count == source.shape[dim] else source.narrow(dim, spans[0].start, count)
+def gather(source: Tensor, ranges: tuple[range, ...], dim: int = 2) -> Tensor:
+    if len(ranges) > 1:
+        return torch.cat([source.narrow(dim, span.start, len(span)) for span in ranges], dim)
+    count = len(ranges[0])
+    return source if count == source.shape[dim] else source.narrow(dim, ranges[0].start, count)
 
 
-def scatter_add(target: Tensor, spans: tuple[range, ...], gathered: Tensor) -> None:
+def scatter_add(target: Tensor, ranges: tuple[range, ...], gathered: Tensor) -> None:
     done = 0
-    for span in spans:
+    for span in ranges:
         target.narrow(2, span.start, len(span)).add_(gathered.narrow(2, done, len(span)))
         done += len(span)
 
@@ -60,12 +60,12 @@ class _Start(torch.autograd.Function):
 
 class _Take(torch.autograd.Function):
     @staticmethod
-    def forward(link: Tensor, source: Tensor, spans: tuple[range, ...]) -> tuple[Tensor, Tensor]:
-        return _new_link(link), gather(source, spans)[:]
+    def forward(link: Tensor, source: Tensor, ranges: tuple[range, ...]) -> tuple[Tensor, Tensor]:
+        return _new_link(link), gather(source, ranges)[:]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, tuple[range, ...]], output: Any) -> None:
-        link, _, ctx.spans = inputs
+        link, _, ctx.ranges = inputs
         ctx.shape, ctx.dtype = link.shape, link.dtype
         ctx.set_materialize_grads(False)
 
@@ -76,7 +76,7 @@ class _Take(torch.autograd.Function):
         if gradient is not None:
             if buffer is None:
                 buffer = gradient.new_zeros(ctx.shape, dtype=ctx.dtype)
-            scatter_add(buffer, ctx.spans, gradient)
+            scatter_add(buffer, ctx.ranges, gradient)
         return buffer, None, None
 
 

@@ -21,9 +21,9 @@ class CheckedRequest(Request):
 
     checksums: dict[object, Tensor] = field(default_factory=dict)
 
-    def check(self, piece: object, bias: Tensor) -> None:
+    def check(self, block: object, bias: Tensor) -> None:
         checksum = _checksum(bias == 0)
-        first = self.checksums.setdefault(piece, checksum)
+        first = self.checksums.setdefault(block, checksum)
         if first is not checksum and not torch.equal(first, checksum):
             raise RuntimeError(
                 "a mask_mod gave another mask in the backward pass than in the forward pass, so the "

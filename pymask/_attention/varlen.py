@@ -14,9 +14,9 @@ from .._core.checks import MAX_LENGTH
 from .._core.expression import factors
 from .._core.primitives import Band, KeyBelow, KeyFlag, SameSegment
 from .._outputs.varlen import tightest, varlen_of
-from .choice import MAX_GRID_SIZE, Form, Unserved
+from .choice import MAX_GRID_SIZE, MaskKind, UnsupportedError
 from .dense import Result
-from .scoring import Scoring
+from .scoring import ScoreOptions
 
 _SPARE_ROWS = 128
 
@@ -42,33 +42,33 @@ def kernel() -> Callable[..., Tensor] | None:
     return functools.partial(function, enable_gqa=True) if "enable_gqa" in parameters else function
 
 
-def form_of(request: Request) -> Form:
+def kind_of(request: Request) -> MaskKind:
     geometry = request.geometry
     rows, columns = geometry.rows, geometry.columns
     is_square = geometry.has_int_offsets() and (rows.length, rows.offset) == (columns.length, columns.offset)
     if not is_square or geometry.heads != 1:
-        return Form.OTHER
+        return MaskKind.OTHER
     forms = {_form_of_factor(test) for test in factors(request.lowered())}
-    if forms <= {Form.BAND}:
-        return Form.BAND
-    if Form.OTHER in forms or rows.offset != 0:
-        return Form.OTHER
-    return Form.PADDED if Form.PADDED in forms else Form.DOCUMENTS
+    if forms <= {MaskKind.BAND}:
+        return MaskKind.BAND
+    if MaskKind.OTHER in forms or rows.offset != 0:
+        return MaskKind.OTHER
+    return MaskKind.PADDED if MaskKind.PADDED in forms else MaskKind.DOCUMENTS
 
 
-def _form_of_factor(test: object) -> Form:
+def _form_of_factor(test: object) -> MaskKind:
     if isinstance(test, Band) and test.on_positions():
-        return Form.BAND
+        return MaskKind.BAND
     if isinstance(test, SameSegment) or (isinstance(test, Band) and test.shared_ids() is not None):
-        return Form.DOCUMENTS
-    return Form.PADDED if isinstance(test, (KeyFlag, KeyBelow)) and test.is_padding else Form.OTHER
+        return MaskKind.DOCUMENTS
+    return MaskKind.PADDED if isinstance(test, (KeyFlag, KeyBelow)) and test.is_padding else MaskKind.OTHER
 
 
 def sequences_of(request: Request, batch: int) -> Sequences | str:
     """The sequences, or why the kernel cannot serve them. Only a band needs no sync."""
     try:
         sequences = _sequences_of(request, batch)
-    except Unserved as error:
+    except UnsupportedError as error:
         return str(error)
     count = len(sequences.cu_seqlens) - 1
     return sequences if count <= MAX_GRID_SIZE else f"it takes at most {MAX_GRID_SIZE} sequences, got {count}"
@@ -82,8 +82,8 @@ def suits_backward(sequences: Sequences, tokens: int) -> bool:
 def _sequences_of(request: Request, batch: int) -> Sequences:
     length = request.geometry.rows.length
     if batch * length > MAX_LENGTH:
-        raise Unserved("its boundaries are int32")
-    if form_of(request) is Form.BAND:
+        raise UnsupportedError("its boundaries are int32")
+    if kind_of(request) is MaskKind.BAND:
         bands = [test for test in factors(request.lowered()) if isinstance(test, Band)]
         window = tightest([band.left for band in bands]), tightest([band.right for band in bands])
         boundaries = torch.arange(batch + 1, dtype=torch.int32, device=request.geometry.device) * length
@@ -91,17 +91,17 @@ def _sequences_of(request: Request, batch: int) -> Sequences:
     try:
         indices, *rest = varlen_of(request, batch)
     except ValueError as error:
-        raise Unserved(str(error)) from None
+        raise UnsupportedError(str(error)) from None
     if len(indices) == batch * length:
         return Sequences(None, *rest)  # type: ignore[arg-type]
     # Every real token sees itself, so any further row with a key is one that varlen would drop.
     counts = request.backend.row_runs(request, 0)[0]
     if len(indices) == 0 or int(counts.expand(batch, -1, -1).count_nonzero()) != len(indices):
-        raise Unserved("it drops padding tokens, and here they see keys or are all that there is")
+        raise UnsupportedError("it drops padding tokens, and here they see keys or are all that there is")
     return Sequences(indices, *rest)  # type: ignore[arg-type]
 
 
-def attend(sequences: Sequences, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Result:
+def attend(sequences: Sequences, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> Result:
     function, (indices, boundaries, longest, window) = kernel(), sequences
     assert function is not None
     batch, heads, length, size = query.shape

@@ -54,7 +54,7 @@ def bind(
 
     `beside` names a tensor whose device the mask must share. A `trusted` caller has its own rules
     for short tensors and odd values. `batch_size` is the caller's batch, by default that of `beside`.
-    With `warns`, a likely slip raises a MaskWarning.
+    With `warns`, a likely mistake raises a MaskWarning.
     """
     rows, columns = _axes(length("q_len", q_len), kv_len, q_offset, q_indices, kv_offset, kv_indices)
     operands: list[Operand] = []

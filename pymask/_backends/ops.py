@@ -75,8 +75,8 @@ tile_states = _register(
     f"{PLACED_PROGRAM}, SymInt q_len, SymInt kv_len, SymInt tile_rows, SymInt tile_columns",
 )
 row_runs = _register("row_runs", ["keys", "runs", "starts", "ends"], f"{PLACED_PROGRAM}, SymInt kv_len")
-key_spans = _register(
-    "key_spans", ["out"], f"{PLACED_PROGRAM}, SymInt q_len, SymInt kv_len, int line_rows, int narrowest_gap"
+kv_ranges = _register(
+    "kv_ranges", ["out"], f"{PLACED_PROGRAM}, SymInt q_len, SymInt kv_len, int q_block_size, int min_gap"
 )
 block_lists = _register(
     "block_lists", ["partial_counts", "partial_indices", "full_counts", "full_indices"], "Tensor states"

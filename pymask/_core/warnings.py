@@ -6,7 +6,7 @@ from types import FrameType
 
 
 class MaskWarning(UserWarning):
-    """A call is legal, and almost surely a slip.
+    """A call is legal, and almost surely a mistake.
 
     The message names the argument that was probably meant, and how to say that the call is intended.
     Traced code, pictures, `pymask.hf` and `pymask.legacy` never raise it. To make it an error, use

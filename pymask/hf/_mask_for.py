@@ -25,7 +25,7 @@ from .._patterns.periodic import Chunked
 from .._patterns.tables import FromDense
 from .._patterns.trees import Tree
 from .._patterns.windows import Window
-from ._deferred import DeferredMask, Source
+from ._deferred import DeferredMask, MaskState
 
 if TYPE_CHECKING:
     from ._architecture import Architecture
@@ -221,6 +221,6 @@ def _in_form(request: Request, implementation: str, batch: int, dtype: torch.dty
     if implementation == "flex_attention":
         return to_block_mask(replace(request, geometry=replace(geometry, batch=batch)), 128)
     if implementation == "pymask" and geometry.has_values() and new_wrapper_tensor is not None:
-        return DeferredMask(Source(request, batch, dtype))
+        return DeferredMask(MaskState(request, batch, dtype))
     built = write(request, geometry.shape(), dtype if implementation == "eager" else torch.bool)
     return built.expand(batch, -1, -1, -1)

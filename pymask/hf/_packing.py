@@ -18,7 +18,7 @@ from .._patterns.windows import Causal
 KEYWORDS = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k")
 
 
-class Asked(NamedTuple):
+class MaskArgs(NamedTuple):
     """What transformers asked for a mask with. A mask that the caller made has none of this."""
 
     valid: Tensor | None
@@ -60,27 +60,27 @@ def find_documents(
     module: torch.nn.Module,
     query: Tensor,
     kv_len: int,
-    asked: Asked | None,
-    is_ready: bool,
+    mask_args: MaskArgs | None,
+    is_from_caller: bool,
     keywords: dict[str, Any],
 ) -> Documents | None:
     """None if nothing is packed. Where values cannot be read, an unpacked row is one document.
 
-    A mask that `is_ready` came from the caller, whose position ids may be those of a tree.
+    A mask that `is_from_caller` came from the caller, whose position ids may be those of a tree.
     """
     batch, _, q_len, _ = query.shape
     positions, boundaries = keywords.get("position_ids"), keywords.get("cu_seq_lens_q")
-    if boundaries is None and (positions is None or is_ready or q_len == 1):
+    if boundaries is None and (positions is None or is_from_caller or q_len == 1):
         return None
     reads = has_values(mode_for([query])) and not query.is_meta and not is_capturing(query.device)
-    valid, past = (None, 0) if asked is None else (asked.valid, asked.past)
+    valid, past = (None, 0) if mask_args is None else (mask_args.valid, mask_args.past)
     if reads and isinstance(past, Tensor):
         past = int(past)
     if valid is not None:
         valid = _resized(valid.to(query.device), q_len) if valid.shape[0] == batch else None
     is_cached = isinstance(past, int) and past > 0
     # An empty static cache has more keys than there are queries.
-    is_self = kv_len == q_len or (kv_len > q_len and is_causal(module, keywords) and not is_ready)
+    is_self = kv_len == q_len or (kv_len > q_len and is_causal(module, keywords) and not is_from_caller)
 
     if boundaries is not None:
         boundaries = torch.as_tensor(boundaries, device=query.device).flatten()
@@ -93,14 +93,14 @@ def find_documents(
         elif not is_self and not is_causal(module, keywords):
             return None  # cross-attention, beside the boundaries of self-attention
         if differ or is_cached or not is_self:
-            if boundaries.shape[0] > batch + 1 and not is_ready:
+            if boundaries.shape[0] > batch + 1 and not is_from_caller:
                 raise _misfit(module, "beside a cache that already holds tokens")
             return None
         ids = _by_boundaries(module, boundaries, batch, q_len, valid, reads)
     elif (
         positions is not None and is_self and not is_cached and _is_one_position_each(positions, batch, q_len)
     ):
-        if asked is None and not _reads_text(module):
+        if mask_args is None and not _reads_text(module):
             return None
         ids = _by_positions(positions.to(query.device).reshape(-1, q_len), valid)
     else:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ._masks import MaskServer
+from ._masks import MaskBuilders
 from ._stats import Counts, counts, reset
-from ._stock import Stock
+from ._upstream import Upstream
 
 # Each entry that was overwritten: its registry, its name, and what it held.
 _replaced: list[tuple[Any, str, Callable[..., Any] | None]] = []
@@ -23,16 +23,16 @@ def enable() -> None:
         RuntimeError: pymask does not recognise the installed version. Nothing is changed.
     """
     if not _replaced:
-        stock = Stock()
-        server = MaskServer(stock)
+        upstream = Upstream()
+        builders = MaskBuilders(upstream)
         from ._attention import attention_forward
 
         for registry, name, function in (
-            (stock.mask_registry, "sdpa", server.sdpa),
-            (stock.mask_registry, "eager", server.eager),
-            (stock.mask_registry, "flex_attention", server.flex_attention),
-            (stock.mask_registry, "pymask", server.deferred),
-            (stock.attention_registry, "pymask", attention_forward),
+            (upstream.mask_registry, "sdpa", builders.sdpa),
+            (upstream.mask_registry, "eager", builders.eager),
+            (upstream.mask_registry, "flex_attention", builders.flex_attention),
+            (upstream.mask_registry, "pymask", builders.deferred),
+            (upstream.attention_registry, "pymask", attention_forward),
         ):
             _replaced.append((registry, name, registry().get(name)))
             registry.register(name, function)

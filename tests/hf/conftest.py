@@ -9,7 +9,7 @@ from pymask._attention import plan
 @pytest.fixture
 def tiny_tiles():
     """Enables pymask, and makes it cut even a dozen tokens into tiles."""
-    costs = plan.CPU_COSTS._replace(call=0, extra_rows=0, line_rows=3, long=6, narrowest_gap=2)
+    costs = plan.CPU_COSTS._replace(call=0, extra_rows=0, q_block_size=3, long=6, min_gap=2)
     with pm.hf.enabled(), mock.patch.object(plan, "CPU_COSTS", costs):
         yield
 

@@ -8,7 +8,7 @@ import transformers
 from tiny_models import assert_close, generate, left_padded, tiny
 
 import pymask as pm
-from pymask._attention import attender
+from pymask._attention import dispatcher
 from pymask.testing import assert_same_generation
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*pymask:RuntimeWarning")]
@@ -96,8 +96,8 @@ def test_a_training_step_on_packed_documents(nothing_is_small, method, checkpoin
     model, alone = model_for("pymask"), model_for("eager")
     if checkpoints:
         model.gradient_checkpointing_enable()
-    choose = attender.choose if method == "auto" else lambda facts: [method]
-    with mock.patch.object(attender, "choose", wraps=choose) as chosen:
+    choose = dispatcher.choose if method == "auto" else lambda params: [method]
+    with mock.patch.object(dispatcher, "choose", wraps=choose) as chosen:
         with torch.autocast("cuda", torch.float16):
             loss = model(**on_gpu(collate([{"input_ids": tokens} for tokens in documents]))).loss
         actual = gradients(model, loss)

@@ -24,10 +24,10 @@ from tiny_models import (
 from transformers.models.llama import modeling_llama
 
 import pymask as pm
-from pymask._attention import attender as _attention
+from pymask._attention import dispatcher as _attention
 from pymask._attention import plan as _plan
 from pymask.hf._attention import attention_forward
-from pymask.hf._deferred import Source
+from pymask.hf._deferred import MaskState
 from pymask.testing import assert_same_generation
 
 pytestmark = pytest.mark.usefixtures("tiny_tiles")
@@ -76,7 +76,7 @@ def test_training_plans_once_and_builds_no_dense_mask(reentrant):
 
     with (
         mock.patch.object(_attention, "plan", wraps=_plan.plan) as plan,
-        mock.patch.object(Source, "dense") as dense,
+        mock.patch.object(MaskState, "dense") as dense,
     ):
         assert_like_eager("mistral", gradients, num_hidden_layers=4, use_cache=False)
     assert (plan.call_count, dense.call_count) == (1, 0)
@@ -251,7 +251,7 @@ def test_a_keyword_meant_for_a_special_kernel_is_an_error():
 
 
 def test_a_callers_own_keyword_keeps_the_tiles():
-    with mock.patch.object(Source, "dense") as dense:
+    with mock.patch.object(MaskState, "dense") as dense:
         assert_like_eager("mistral", lambda model: model(**packed(), shift_labels=torch.zeros(1)).logits)
     assert dense.call_count == 0
 

@@ -1,4 +1,4 @@
-#include "cpu/key_spans.h"
+#include "cpu/kv_ranges.h"
 
 #include <algorithm>
 #include <iterator>
@@ -11,10 +11,10 @@ namespace {
 
 int64_t length_of(Span span) { return span.end - span.begin; }
 
-// Gathers a line's record from its rows, which arrive from top to bottom and left to right.
-class LineRecorder {
+// Gathers a block's record from its rows, which arrive from top to bottom and left to right.
+class QBlockRecorder {
  public:
-  LineRecorder(const SpanJob& job, int64_t columns) : job_(job), columns_(columns) { clear(); }
+  QBlockRecorder(const RangeJob& job, int64_t columns) : job_(job), columns_(columns) { clear(); }
 
   // `count` cells are seen, and the first and last of `hull` are among them.
   void add(Span hull, int64_t count) {
@@ -22,16 +22,16 @@ class LineRecorder {
     append(row_, hull);
     if (count != length_of(hull)) return;
     run_ = {run_.end == hull.begin ? run_.begin : hull.begin, hull.end};
-    const Span shared{greater(run_.begin, core_.begin), lesser(run_.end, core_.end)};
-    if (length_of(shared) > length_of(next_core_)) next_core_ = shared;
+    const Span shared{greater(run_.begin, common_.begin), lesser(run_.end, common_.end)};
+    if (length_of(shared) > length_of(next_common_)) next_common_ = shared;
   }
 
   void finish_row() {
     const bool is_solid = row_.size() == 1 && row_cells_ == length_of(row_[0]);
     if (cover_.empty()) {  // below empty rows, a triangle starts at its tip
-      is_triangle_ = row_cells_ <= 1 || (is_first_row_ && is_solid);
+      is_causal_ = row_cells_ <= 1 || (is_first_row_ && is_solid);
     } else {
-      is_triangle_ &=
+      is_causal_ &=
           is_solid && row_[0].begin == cover_[0].begin && row_[0].end == cover_[0].end + 1;
     }
     is_first_row_ = false;
@@ -41,32 +41,32 @@ class LineRecorder {
     cover_.clear();
     for (const Span span : both_) append(cover_, span);
     cells_ += row_cells_;
-    core_ = next_core_;
+    common_ = next_common_;
     row_.clear();
     row_cells_ = 0;
-    run_ = next_core_ = {0, 0};
+    run_ = next_common_ = {0, 0};
   }
 
-  void finish_line(int64_t flat_line) {
-    int64_t* record = job_.records + flat_line * (kSpanFields + 2 * job_.slots);
+  void finish_q_block(int64_t flat_q_block) {
+    int64_t* record = job_.records + flat_q_block * (kRangeFields + 2 * job_.slots);
     const int64_t count = cover_.size();
     record[kCells] = cells_;
-    record[kCoreBegin] = core_.begin;
-    record[kCoreEnd] = core_.end;
-    record[kIsTriangle] = is_triangle_ && count > 0;
-    record[kSpanCount] = count;
+    record[kCommonBegin] = common_.begin;
+    record[kCommonEnd] = common_.end;
+    record[kIsCausal] = is_causal_ && count > 0;
+    record[kRangeCount] = count;
     if (count > job_.slots) cover_[job_.slots - 1].end = cover_.back().end;
     for (int64_t slot = 0; slot < job_.slots; ++slot) {
       const Span span = slot < count ? cover_[slot] : Span{columns_, 0};
-      record[kSpanFields + 2 * slot] = span.begin;
-      record[kSpanFields + 2 * slot + 1] = span.end;
+      record[kRangeFields + 2 * slot] = span.begin;
+      record[kRangeFields + 2 * slot + 1] = span.end;
     }
     clear();
   }
 
  private:
   void append(std::vector<Span>& spans, Span span) const {
-    if (spans.empty() || span.begin - spans.back().end >= job_.narrowest_gap) {
+    if (spans.empty() || span.begin - spans.back().end >= job_.min_gap) {
       spans.push_back(span);
     } else {
       spans.back().end = greater(spans.back().end, span.end);
@@ -76,19 +76,19 @@ class LineRecorder {
   void clear() {
     cover_.clear();
     cells_ = 0;
-    core_ = {0, columns_};
+    common_ = {0, columns_};
     is_first_row_ = true;
   }
 
-  const SpanJob& job_;
+  const RangeJob& job_;
   const int64_t columns_;
   std::vector<Span> cover_, row_, both_;
   int64_t cells_, row_cells_ = 0;
-  Span core_, next_core_{0, 0}, run_{0, 0};
-  bool is_first_row_, is_triangle_ = false;
+  Span common_, next_common_{0, 0}, run_{0, 0};
+  bool is_first_row_, is_causal_ = false;
 };
 
-struct SpanSink {
+struct RangeSink {
   void fill(Span cells, bool seen) {
     if (seen && cells.begin < cells.end) recorder.add(cells, length_of(cells));
   }
@@ -99,25 +99,25 @@ struct SpanSink {
   }
   void finish() {
     recorder.finish_row();
-    if (ends_line) recorder.finish_line(flat_line);
+    if (ends_q_block) recorder.finish_q_block(flat_q_block);
   }
 
-  LineRecorder& recorder;
-  int64_t flat_line;
-  bool ends_line;
+  QBlockRecorder& recorder;
+  int64_t flat_q_block;
+  bool ends_q_block;
 };
 
 }  // namespace
 
-void key_spans(const Program& program, const SpanJob& job) {
+void kv_ranges(const Program& program, const RangeJob& job) {
   const int64_t rows = program.rows.length, columns = program.columns.length;
-  const int64_t line_cost = lesser(job.line_rows, rows) * (kWordKeys + columns / kWordKeys);
-  for_each_piece(program.planes(), job.lines, line_cost, [&](int64_t flat, Span lines) {
-    LineRecorder recorder(job, columns);
-    const Span piece{lines.begin * job.line_rows, lesser(lines.end * job.line_rows, rows)};
+  const int64_t q_block_cost = lesser(job.q_block_size, rows) * (kWordKeys + columns / kWordKeys);
+  for_each_piece(program.planes(), job.q_blocks, q_block_cost, [&](int64_t flat, Span q_blocks) {
+    QBlockRecorder recorder(job, columns);
+    const Span piece{q_blocks.begin * job.q_block_size, lesser(q_blocks.end * job.q_block_size, rows)};
     produce_rows(program, program.plane(flat), piece, [&](int64_t row) {
-      const bool ends_line = (row + 1) % job.line_rows == 0 || row + 1 == rows;
-      return SpanSink{recorder, flat * job.lines + row / job.line_rows, ends_line};
+      const bool ends_q_block = (row + 1) % job.q_block_size == 0 || row + 1 == rows;
+      return RangeSink{recorder, flat * job.q_blocks + row / job.q_block_size, ends_q_block};
     });
   });
 }

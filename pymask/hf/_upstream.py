@@ -31,7 +31,7 @@ _SKIP_ARGUMENTS = {
 }
 
 
-class Stock:
+class Upstream:
     """Raises RuntimeError for an interface with anything in it that pymask does not know."""
 
     def __init__(self) -> None:
@@ -85,7 +85,7 @@ class Stock:
         return bool(mask_mod(zero, zero, zero, zero + 1))
 
     def skips(self, causal: bool, bidirectional: bool, attention_mask: Tensor | None, **sizes: Any) -> bool:
-        """Whether stock would return None. The rules differ by version, so its own are asked."""
+        """Whether upstream would return None. The rules differ by version, so its own are asked."""
         padded = self._pad(attention_mask, sizes["kv_length"], sizes["kv_offset"], **self._pad_options)
         sizes = {**sizes, "padding_mask": padded, "query_length": sizes["q_length"]}
         if causal and self._causal_rule.holds(sizes):

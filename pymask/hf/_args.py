@@ -14,12 +14,12 @@ from .._core.pattern import Formula
 from .._patterns.functions.sides import KEY, QUERY, SAMPLE
 from .._patterns.padding import Padding
 from .._patterns.windows import Causal
-from ._recover import recover
-from ._stock import Stock
+from ._mask_function import to_pattern
+from ._upstream import Upstream
 
 
 @dataclass(slots=True)
-class Call:
+class ParsedArgs:
     pattern: Formula
     valid: Tensor | None
     axes: int  # what the mask varies with
@@ -39,13 +39,15 @@ class Call:
         return bind(formula, self.q_len, self.kv_len, *placing, None, self.device, trusted=True)
 
 
-def understand(stock: Stock, given: dict[str, Any], is_eager: bool, counts_rows: bool) -> Call | None:
-    """None for whatever pymask might not build exactly as stock does.
+def parse_args(
+    upstream: Upstream, given: dict[str, Any], is_eager: bool, counts_rows: bool
+) -> ParsedArgs | None:
+    """None for whatever pymask might not build exactly as upstream does.
 
-    With `counts_rows`, stock reads only the first cache position.
+    With `counts_rows`, upstream reads only the first cache position.
     """
     batch, kv_len, kv_offset = given["batch_size"], given["kv_length"], given.get("kv_offset", 0)
-    if "cache_position" in stock.parameters:
+    if "cache_position" in upstream.parameters:
         q_indices, q_offset = given["cache_position"], None
         q_len, device = q_indices.shape[0], q_indices.device
         if counts_rows:
@@ -53,7 +55,7 @@ def understand(stock: Stock, given: dict[str, Any], is_eager: bool, counts_rows:
     else:
         q_indices, q_offset = None, given.get("q_offset", 0)
         q_len, device = given["q_length"], given.get("device", "cpu")
-    # A negative position would index from the end in stock. A tensor is a cache's length.
+    # A negative position would index from the end in upstream. A tensor is a cache's length.
     if isinstance(q_offset, int):
         if q_offset < 0:
             return None
@@ -62,18 +64,20 @@ def understand(stock: Stock, given: dict[str, Any], is_eager: bool, counts_rows:
     if not (isinstance(kv_len, int) and isinstance(kv_offset, int)) or kv_offset < 0:
         return None
 
-    call = Call(Causal(), None, QUERY | KEY, batch, q_len, kv_len, q_offset, q_indices, kv_offset, device)
-    function = given.get("mask_function", stock.causal_function)
-    if function is not stock.causal_function:
-        pattern = recover(function, batch, call.request, is_eager)
+    parsed = ParsedArgs(
+        Causal(), None, QUERY | KEY, batch, q_len, kv_len, q_offset, q_indices, kv_offset, device
+    )
+    function = given.get("mask_function", upstream.causal_function)
+    if function is not upstream.causal_function:
+        pattern = to_pattern(function, batch, parsed.request, is_eager)
         if pattern is None:
             return None
-        call.pattern, call.axes = pattern, pattern.axes & (SAMPLE | QUERY | KEY)
+        parsed.pattern, parsed.axes = pattern, pattern.axes & (SAMPLE | QUERY | KEY)
 
     valid = given.get("attention_mask")
     if valid is not None:
         shape = valid.shape
         if valid.dtype is not torch.bool or len(shape) != 2 or shape[0] < batch:
             return None
-        call.valid, call.axes = valid if shape[0] == batch else valid[:batch], call.axes | SAMPLE | KEY
-    return call
+        parsed.valid, parsed.axes = valid if shape[0] == batch else valid[:batch], parsed.axes | SAMPLE | KEY
+    return parsed

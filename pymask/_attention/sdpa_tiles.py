@@ -16,8 +16,8 @@ from .._backends.request import Request
 from .._core.checks import ceil_div
 from . import biases, dense
 from .dense import KEY_MULTIPLE, Result
-from .plan import MASKED, Part, Piece, Plan
-from .scoring import Scoring
+from .plan import PARTIAL, Block, Partition, Plan
+from .scoring import ScoreOptions
 from .slicing import Slicer, new_like
 
 
@@ -27,7 +27,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    scoring: Scoring,
+    scoring: ScoreOptions,
     recomputes: bool,
 ) -> Result:
     """With `recomputes`, the backward pass builds each tile's bias again, and none is kept."""
@@ -35,8 +35,8 @@ def attend(
         return _joined(_tiles(request, plan[0], query, key, value, scoring, recomputes), 2, query)
     samples = zip(*(each.expand(len(plan), -1, -1, -1).split(1) for each in (query, key, value)), strict=True)
     results = (
-        _joined(_tiles(request, part, queries, keys, values, scoring, recomputes), 2, queries)
-        for part, (queries, keys, values) in zip(plan, samples, strict=True)
+        _joined(_tiles(request, partition, queries, keys, values, scoring, recomputes), 2, queries)
+        for partition, (queries, keys, values) in zip(plan, samples, strict=True)
     )
     return _joined(results, 0, query)
 
@@ -48,34 +48,34 @@ def padded_count(keys: int) -> int:
     return ceil_div(blocks, step) * step * KEY_MULTIPLE
 
 
-def _widened(piece: Piece, kv_len: int) -> Piece:
+def _widened(block: Block, kv_len: int) -> Block:
     """Takes in neighbouring keys, which the mask hides, up to `padded_count`. Adding zeros would copy."""
-    spans, count = list(piece.keys), sum(map(len, piece.keys))
-    after = min(padded_count(count) - count, kv_len - spans[-1].stop)
-    before = min(padded_count(count) - count - after, spans[0].start)
-    spans[-1] = range(spans[-1].start, spans[-1].stop + after)
-    spans[0] = range(spans[0].start - before, spans[0].stop)
-    return Piece(tuple(spans), MASKED) if before or after else piece
+    ranges, count = list(block.keys), sum(map(len, block.keys))
+    after = min(padded_count(count) - count, kv_len - ranges[-1].stop)
+    before = min(padded_count(count) - count - after, ranges[0].start)
+    ranges[-1] = range(ranges[-1].start, ranges[-1].stop + after)
+    ranges[0] = range(ranges[0].start - before, ranges[0].stop)
+    return Block(tuple(ranges), PARTIAL) if before or after else block
 
 
 def _tiles(
     request: Request,
-    part: Part,
+    partition: Partition,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    scoring: Scoring,
+    scoring: ScoreOptions,
     recomputes: bool,
 ) -> Iterator[Result]:
     keys, values = Slicer(key), Slicer(value)
     if scoring.slopes is not None:
-        scoring = scoring._replace(slopes=biases.of_sample(scoring.slopes, part.sample))
-    heights = [len(tile.rows) for tile in part.tiles]
-    for (rows, (piece,)), queries in zip(part.tiles, query.split(heights, 2), strict=True):
+        scoring = scoring._replace(slopes=biases.of_sample(scoring.slopes, partition.sample))
+    heights = [len(tile.rows) for tile in partition.tiles]
+    for (rows, (block,)), queries in zip(partition.tiles, query.split(heights, 2), strict=True):
         if not key.is_cpu:
-            piece = _widened(piece, key.shape[2])
-        tensors = queries, keys.take(piece.keys), values.take(piece.keys)
-        call = functools.partial(dense.on_piece, request, part, rows, piece, scoring=scoring)
+            block = _widened(block, key.shape[2])
+        tensors = queries, keys.take(block.keys), values.take(block.keys)
+        call = functools.partial(dense.on_block, request, partition, rows, block, scoring=scoring)
         if recomputes:
             yield checkpoint(call, *tensors, use_reentrant=False, preserve_rng_state=scoring.dropout_p > 0)
         else:

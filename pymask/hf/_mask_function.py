@@ -11,7 +11,7 @@ _MOST_KNOWN = 256
 _known: dict[Hashable, SplitFunction] = {}
 
 
-def recover(
+def to_pattern(
     function: Callable[..., Any], batch: int, place: Callable[[], Request], is_eager: bool
 ) -> SplitFunction | None:
     """None if the function cannot be wholly split. `place` gives the rows and columns."""
