@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import pymask as pm
 from pymask._backends import native
-from pymask._backends.binding import bind
+from pymask._backends.binding import GeometryArgs, bind
 
 from .attention import inputs
 from .blocks import document_ids, tables
@@ -25,7 +25,7 @@ def _gym(report: Report, length: int, compiled: bool) -> list[float]:
     for name, (function, q_len, kv_len) in gym_masks(length, report.device).items():
         arguments = function, None, None, q_len, kv_len, report.device
         mask = pm.from_mask_mod(function, batch_size=1, num_heads=1)
-        assert bind(mask._formula, q_len, kv_len, 0, device=report.device).backend is native, (
+        assert bind(mask._formula, GeometryArgs(q_len, kv_len, 0, device=report.device)).backend is native, (
             f"{name} is opaque"
         )
         torch.compiler.reset()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._backends.binding import Device, Offset, bind, concrete_device
+from ._backends.binding import Device, GeometryArgs, Offset, bind, concrete_device
 from ._compat import teach_dynamo_to_invert
 from ._core.checks import MAX_PATTERNS, describe
 from ._core.expression import AllOf, AnyOf, Branch, ByHead, Not, joined, leaves, map_leaves, negated
@@ -180,21 +180,8 @@ class Mask:
         if out is not None:
             dense.check_out(out)
         beside = None if out is None else ("out", out)
-        request = bind(
-            self._formula,
-            q_len,
-            kv_len,
-            q_offset,
-            q_indices,
-            kv_offset,
-            kv_indices,
-            device,
-            backend,
-            beside,
-            False,
-            batch_size,
-            True,
-        )
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        request = bind(self._formula, args, beside=beside, batch_size=batch_size, warns=True)
         return dense.to_dense(request, dtype, fill, unmask_empty_rows, batch_size, out)
 
     @with_shared_docs
@@ -226,19 +213,8 @@ class Mask:
         Raises:
             {errors}
         """
-        request = bind(
-            self._formula,
-            q_len,
-            kv_len,
-            q_offset,
-            q_indices,
-            kv_offset,
-            kv_indices,
-            device,
-            backend,
-            warns=True,
-        )
-        return sdpa.to_sdpa(request, dtype, allow_sync)
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        return sdpa.to_sdpa(bind(self._formula, args, warns=True), dtype, allow_sync)
 
     @with_shared_docs
     def to_block_mask(
@@ -269,19 +245,8 @@ class Mask:
         Raises:
             {errors}
         """
-        request = bind(
-            self._formula,
-            q_len,
-            kv_len,
-            q_offset,
-            q_indices,
-            kv_offset,
-            kv_indices,
-            device,
-            backend,
-            warns=True,
-        )
-        return block_mask.to_block_mask(request, block_size, options)
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        return block_mask.to_block_mask(bind(self._formula, args, warns=True), block_size, options)
 
     @with_shared_docs
     def to_mha(
@@ -312,19 +277,8 @@ class Mask:
         Raises:
             {errors}
         """
-        request = bind(
-            self._formula,
-            q_len,
-            kv_len,
-            q_offset,
-            q_indices,
-            kv_offset,
-            kv_indices,
-            device,
-            backend,
-            batch_size=batch_size,
-            warns=True,
-        )
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        request = bind(self._formula, args, batch_size=batch_size, warns=True)
         return mha.to_mha(request, num_heads, batch_size)
 
     @with_shared_docs
@@ -352,19 +306,8 @@ class Mask:
             {errors}
                 It also cannot be traced.
         """
-        request = bind(
-            self._formula,
-            q_len,
-            kv_len,
-            q_offset,
-            q_indices,
-            kv_offset,
-            kv_indices,
-            device,
-            backend,
-            warns=True,
-        )
-        return rows.to_intervals(request)
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        return rows.to_intervals(bind(self._formula, args, warns=True))
 
     @with_shared_docs
     def count(
@@ -390,19 +333,8 @@ class Mask:
         Raises:
             {errors}
         """
-        request = bind(
-            self._formula,
-            q_len,
-            kv_len,
-            q_offset,
-            q_indices,
-            kv_offset,
-            kv_indices,
-            device,
-            backend,
-            warns=True,
-        )
-        return rows.count(request)
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        return rows.count(bind(self._formula, args, warns=True))
 
     def to_varlen(
         self, seq_len: int, *, batch_size: int | None = None, device: Device = None
@@ -454,19 +386,8 @@ class Mask:
         Raises:
             {errors}
         """
-        request = bind(
-            self._formula,
-            q_len,
-            kv_len,
-            q_offset,
-            q_indices,
-            kv_offset,
-            kv_indices,
-            device,
-            backend,
-            warns=True,
-        )
-        return explanation.explain(request, cell, sample, head)
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        return explanation.explain(bind(self._formula, args, warns=True), cell, sample, head)
 
     @with_shared_docs
     def draw(
@@ -495,10 +416,8 @@ class Mask:
         Raises:
             {errors}
         """
-        request = bind(
-            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend
-        )
-        return pictures.draw(request, sample, head)
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        return pictures.draw(bind(self._formula, args), sample, head)
 
     @with_shared_docs
     def plot(
@@ -530,10 +449,8 @@ class Mask:
             {errors}
             ImportError: matplotlib, the `plot` extra, is not installed.
         """
-        request = bind(
-            self._formula, q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend
-        )
-        return pictures.plot(request, sample, head, ax)
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        return pictures.plot(bind(self._formula, args), sample, head, ax)
 
 
 def _not_a_mask(other: object) -> TypeError:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import pymask
 
-from ._backends.binding import bind
+from ._backends.binding import GeometryArgs, bind
 from ._core.optional import flex_attention
 from ._outputs.block_mask import to_block_mask
 from ._outputs.scripts import load_mask_mod
@@ -54,7 +54,7 @@ def create_block_mask(
         TypeError, ValueError: An argument is wrong. An error in the function is passed on as it is.
     """
     mask = _mask(mask_mod, B, H)
-    request = bind(mask._formula, Q_LEN, KV_LEN, 0, device=_device(device))
+    request = bind(mask._formula, GeometryArgs(Q_LEN, KV_LEN, q_offset=0, device=_device(device)))
     options = {
         "separate_full_blocks": separate_full_blocks,
         "compute_dq_write_order": compute_dq_write_order,

@@ -11,7 +11,7 @@ import torch
 from hypothesis import strategies
 
 import pymask as pm
-from pymask._backends.binding import bind
+from pymask._backends.binding import GeometryArgs, bind
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 DTYPES = [torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -105,7 +105,7 @@ class Case:
         return torch.tensor(cells, dtype=torch.bool).reshape(shape)
 
     def request(self, backend="native"):
-        return bind(self.mask._formula, **self.geometry, backend=backend)
+        return bind(self.mask._formula, GeometryArgs(**self.geometry, backend=backend))
 
 
 def random_case(rng, device="cpu", longest=70, shortest=0, kinds=KINDS):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 import pymask as pm
 from pymask._attention import kv_ranges, plan
 from pymask._backends import native
-from pymask._backends.binding import bind
+from pymask._backends.binding import GeometryArgs, bind
 
 
 def calls_of(mask, q_len, kv_len, batch=1, heads=8, **options):
@@ -124,7 +124,7 @@ def test_each_head_skips_for_itself():
 @pytest.mark.parametrize("style", [plan.FLASH, plan.MATH])
 def test_pieces_stay_small_at_any_length(kernel):
     def blocks(mask, length):
-        planned = plan.plan(bind(mask._formula, length), 1, 1, 64, kernel)
+        planned = plan.plan(bind(mask._formula, GeometryArgs(length)), 1, 1, 64, kernel)
         return [
             (len(rows) * sum(map(len, keys)), kind) for rows, own in planned[0].tiles for keys, kind in own
         ]

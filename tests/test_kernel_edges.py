@@ -8,7 +8,7 @@ from test_cuda_costs import MASKS
 
 import pymask as pm
 from pymask._backends import extension, native, reference
-from pymask._backends.binding import bind
+from pymask._backends.binding import GeometryArgs, bind
 from pymask._core.geometry import Origin
 from pymask._outputs.dense import write
 
@@ -140,7 +140,7 @@ def test_one_odd_cell_anywhere_in_a_block(kernel_device, rows, columns):
 @pytest.mark.parametrize("slots", [0, 2, 9])
 def test_runs_of_long_and_many_rows(kernel_device, rows, columns, slots):
     mask = scattered_documents(kernel_device, max(rows, columns)) | pm.prefix(130 * (columns > 200))
-    request = bind(mask._formula, rows, columns, q_offset=0, backend="native")
+    request = bind(mask._formula, GeometryArgs(rows, columns, q_offset=0, backend="native"))
     for actual, expected in zip(
         native.row_runs(request, slots), reference.row_runs(request, slots), strict=True
     ):

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import pymask as pm
-from pymask._backends.binding import bind
+from pymask._backends.binding import GeometryArgs, bind
 from pymask._backends.native import placed
 from pymask._core.geometry import START
 
@@ -225,7 +225,10 @@ def test_vmap_over_padding():
 
 def test_opcheck(device):
     valid = inputs(9, device=device)[0]
-    lowered, ops = placed(bind((pm.causal() & pm.padding(valid))._formula, 9), START), torch.ops.pymask
+    lowered, ops = (
+        placed(bind((pm.causal() & pm.padding(valid))._formula, GeometryArgs(9)), START),
+        torch.ops.pymask,
+    )
 
     def zeros(dtype, *shape):
         return torch.zeros(shape, dtype=dtype, device=device)

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._attention.choice import METHODS
 from .._attention.dispatcher import Dispatcher
 from .._attention.scoring import ScoreOptions
-from .._backends.binding import Offset, bind
+from .._backends.binding import GeometryArgs, Offset, bind
 from .._core import checks
 from .._core.operands import TensorLike
 from .._mask import Mask
@@ -87,19 +87,8 @@ def attention(
     if not isinstance(method, str) or method not in METHODS:
         kind = ValueError if isinstance(method, str) else TypeError
         raise kind(f"method must be one of {METHODS}, got {checks.describe(method)}")
-    request = bind(
-        mask._formula,
-        query.shape[2],
-        key.shape[2],
-        q_offset,
-        q_indices,
-        kv_offset,
-        kv_indices,
-        None,
-        "auto",
-        beside=("query", query),
-        warns=True,
-    )
+    args = GeometryArgs(query.shape[2], key.shape[2], q_offset, q_indices, kv_offset, kv_indices)
+    request = bind(mask._formula, args, beside=("query", query), warns=True)
     request.fit_batch(query.shape[0], "query")
     heads = request.geometry.heads
     if heads != 1 and heads != query.shape[1] and not (enable_gqa and heads == key.shape[1]):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.binding import bind
+from .._backends.binding import GeometryArgs, bind
 from .._backends.request import Request
 from .._core import checks
 from .._core.geometry import Origin
@@ -64,22 +64,26 @@ def _is_block_mask(side: object) -> bool:
 def _request(
     name: str, side: Any, q_len: int, kv_len: int | None, geometry: dict[str, Any], other: Request | None
 ) -> Request:
-    options = {key: value for key, value in geometry.items() if key != "num_heads"}
+    """Binds one side. A function takes what it lacks from the `other`."""
+    args = GeometryArgs(
+        q_len, kv_len, **{key: geometry[key] for key in geometry if key in GeometryArgs._fields}
+    )
+    batch_size = geometry.get("batch_size")
     if isinstance(side, Mask):
-        return bind(side._formula, q_len, kv_len, **options, warns=True)
-    sizes = [geometry.get("batch_size"), geometry.get("num_heads")]
+        return bind(side._formula, args, batch_size=batch_size, warns=True)
+    sizes = [batch_size, geometry.get("num_heads")]
     if other is not None:
         sizes = [
             own if own is not None or its == 1 else its
             for own, its in zip(sizes, other.geometry.shape(), strict=False)
         ]
     if callable(side):
-        if other is not None and options.get("device") is None:
-            options["device"] = other.geometry.device
-        return bind(_function(side, sizes)._formula, q_len, kv_len, **options)
+        if other is not None and args.device is None:
+            args = args._replace(device=other.geometry.device)
+        return bind(_function(side, sizes)._formula, args, batch_size=batch_size)
 
-    if kv_len is None and options.get("kv_indices") is not None:
-        kv_len = torch.as_tensor(options["kv_indices"]).shape[-1]
+    if kv_len is None and args.kv_indices is not None:
+        kv_len = torch.as_tensor(args.kv_indices).shape[-1]
     lengths = checks.length("q_len", q_len), checks.length("kv_len", q_len if kv_len is None else kv_len)
     if isinstance(side, Tensor):
         mask = _tensor(name, side, lengths)
@@ -89,7 +93,7 @@ def _request(
         raise TypeError(
             f"{name} must be a Mask, a mask_mod, a BlockMask or a tensor, got {checks.describe(side)}"
         )
-    return bind(mask._formula, *lengths, 0, backend=options.get("backend", "auto"))
+    return bind(mask._formula, GeometryArgs(*lengths, q_offset=0, backend=args.backend))
 
 
 def _function(function: Callable[..., Tensor], sizes: list[int | None]) -> Mask:

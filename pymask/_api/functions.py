@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._backends.binding import Offset, bind
+from .._backends.binding import GeometryArgs, Offset, bind
 from .._core import checks
 from .._core.checks import INT64_MAX, MAX_OFFSET, integer
 from .._core.expression import AllOf
@@ -88,7 +88,8 @@ def causal_mask(
         if kv_len is None:
             kv_len = _dynamic_cache_length(past, q_len, kv_offset, valid)
 
-    request = bind(formula, q_len, kv_len, past, None, kv_offset, None, None, backend, ("inputs", inputs))
+    args = GeometryArgs(q_len, kv_len, past, kv_offset=kv_offset, backend=backend)
+    request = bind(formula, args, beside=("inputs", inputs))
     request.fit_batch(batch, "inputs")
     if is_static:
         _warn_if_queries_outrun_keys(request.geometry)
@@ -163,5 +164,5 @@ def padding_mask(
     """
     valid = operand(ATTENTION_MASK, attention_mask)
     hidden = checks.fill_value(fill, checks.mask_dtype(dtype))
-    request = bind(Padding(valid), q_len, valid.tensor.shape[-1], backend=backend)
+    request = bind(Padding(valid), GeometryArgs(q_len, valid.tensor.shape[-1], backend=backend))
     return write(request, request.geometry.shape(), dtype, hidden)

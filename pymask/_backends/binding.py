@@ -1,7 +1,7 @@
 """Binds a formula to rows, columns, a device and a backend, and checks that they fit together."""
 
 import os
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -35,28 +35,37 @@ Device: TypeAlias = torch.device | str | int | None
 _META = torch.device("meta")
 
 
+class GeometryArgs(NamedTuple):
+    """The arguments that every output starts with, not yet checked. `Mask.to_dense` explains each."""
+
+    q_len: object
+    kv_len: object = None
+    q_offset: object = None
+    q_indices: object = None
+    kv_offset: object = 0
+    kv_indices: object = None
+    device: object = None
+    backend: object = "auto"
+
+
 def bind(
     formula: Formula,
-    q_len: object,
-    kv_len: object = None,
-    q_offset: object = None,
-    q_indices: object = None,
-    kv_offset: object = 0,
-    kv_indices: object = None,
-    device: object = None,
-    backend: object = "auto",
+    args: GeometryArgs,
+    *,
     beside: tuple[str, Tensor] | None = None,
-    trusted: bool = False,
     batch_size: object = None,
+    trusted: bool = False,
     warns: bool = False,
 ) -> Request:
-    """Validates the arguments that every output shares.
+    """Checks that a formula and its geometry fit together, and picks the device and the backend.
 
-    `beside` names a tensor whose device the mask must share. A `trusted` caller has its own rules
-    for short tensors and odd values. `batch_size` is the caller's batch, by default that of `beside`.
-    With `warns`, a likely mistake raises a MaskWarning.
+    Args:
+        beside: The name and value of an argument whose device the mask must share.
+        batch_size: The caller's batch, by default that of `beside`.
+        trusted: Whether the caller has its own rules for short tensors and odd values.
+        warns: Whether a likely mistake raises a MaskWarning.
     """
-    rows, columns = _axes(length("q_len", q_len), kv_len, q_offset, q_indices, kv_offset, kv_indices)
+    rows, columns = _axes(args)
     operands: list[Operand] = []
     sized: list[Pattern] = []
     heads = _gather((formula,), operands, sized, 1)
@@ -65,19 +74,45 @@ def bind(
     if rows.places is not None and rows.places is not columns.places:
         operands.append(rows.places)
 
-    target, placer = _target_device(operands, device, beside)
+    device, must_move = _common_device(operands, args.device, beside)
+    batch, heads = _common_planes(operands, heads)
     tensors = [] if beside is None else [beside[1]]
-    batch, owner, must_move = 1, "", False
     for held in operands:
-        tensor, role = held.tensor, held.role
-        tensors.append(tensor)
-        if tensor.device != target:
-            if placer and not held.portable:
-                raise ValueError(
-                    f"{role.name} must be on the device of {placer}, {target}, got {tensor.device}"
-                )
-            must_move = True
-        shape = tensor.shape
+        tensors.append(held.tensor)
+        if held.role.must_reach and not trusted and rows.places is None and columns.places is None:
+            _check_reach(held, rows, columns)
+    mode = mode_for(tensors)
+    if mode is not ATEN_ONLY and device == _META:
+        mode = TRACED
+    backend: Backend = native if extension.uses_native(args.backend, device, mode) else reference
+    geometry = Geometry(batch, heads, rows, columns, device, mode)
+
+    if not trusted and has_values(mode):
+        for held in operands:
+            check_values(held, scan_natively=backend is native and mode is EAGER)
+            if warns and held.role.must_reach and held.tensor.shape[-1] > columns.length:
+                _warn_if_unplaced(held, geometry)
+    if sized:
+        if beside is not None and batch_size is None:
+            batch_size = beside[1].shape[0]
+        known_batch = None if batch_size is None else length("batch_size", batch_size)
+        _fit(sized, geometry, known_batch)
+        # A caller who gave both has said where the mask lies.
+        if warns and has_values(mode) and (args.kv_len is None or rows.is_implied):
+            for pattern in sized:
+                if message := pattern.warning(geometry, known_batch if batch == 1 else batch):
+                    warn_at_caller(message)
+    request = Request(formula, geometry, backend)
+    if must_move:
+        request = request.with_operands(lambda held: held.to(device))
+    return for_any_function(request) if sized and backend is native else request
+
+
+def _common_planes(operands: list[Operand], heads: int) -> tuple[int, int]:
+    """The batch and the heads that the operands broadcast to."""
+    batch, owner = 1, ""
+    for held in operands:
+        shape, role = held.tensor.shape, held.role
         if len(shape) >= role.batched_from and shape[0] != 1:
             if owner and shape[0] != batch:
                 raise ValueError(
@@ -86,32 +121,7 @@ def bind(
             batch, owner = shape[0], role.name
         if len(shape) == 4:
             heads = _shared_heads(heads, shape[1], role.name)
-        if role.must_reach and not trusted and rows.places is None and columns.places is None:
-            _check_reach(role, shape[-1], rows, columns)
-
-    mode = mode_for(tensors)
-    if mode is not ATEN_ONLY and target == _META:
-        mode = TRACED
-    chosen: Backend = native if extension.uses_native(backend, target, mode) else reference
-    request = Request(formula, Geometry(batch, heads, rows, columns, target, mode), chosen)
-    if not trusted and has_values(mode):
-        for held in operands:
-            check_values(held, chosen is native and mode is EAGER)
-            if warns and held.role.must_reach and held.tensor.shape[-1] > columns.length:
-                _warn_if_unplaced(held, request.geometry)
-    if sized:
-        if beside is not None and batch_size is None:
-            batch_size = beside[1].shape[0]
-        known_batch = None if batch_size is None else length("batch_size", batch_size)
-        _fit(sized, request.geometry, known_batch)
-        # A caller who gave both has said where the mask lies.
-        if warns and has_values(mode) and (kv_len is None or rows.is_implied):
-            for pattern in sized:
-                if warning := pattern.warning(request.geometry, known_batch if batch == 1 else batch):
-                    warn_at_caller(warning)
-    if must_move:
-        request = request.with_operands(lambda held: held.to(target))
-    return for_any_function(request) if sized and chosen is native else request
+    return batch, heads
 
 
 def _fit(patterns: list[Pattern], geometry: Geometry, known_batch: int | None) -> None:
@@ -134,9 +144,10 @@ def for_any_function(request: Request) -> Request:
     return request
 
 
-def _axes(
-    q_len: int, kv_len: object, q_offset: object, q_indices: object, kv_offset: object, kv_indices: object
-) -> tuple[Axis, Axis]:
+def _axes(args: GeometryArgs) -> tuple[Axis, Axis]:
+    """The rows and the columns."""
+    _, kv_len, q_offset, q_indices, kv_offset, kv_indices, _, _ = args
+    q_len = length("q_len", args.q_len)
     if kv_indices is None:
         columns = _counted(KV_OFFSET, q_len if kv_len is None else length("kv_len", kv_len), kv_offset)
     elif is_array(kv_offset) or integer("kv_offset", kv_offset, -MAX_OFFSET, MAX_OFFSET) != 0:
@@ -152,9 +163,8 @@ def _axes(
             raise ValueError("give q_offset or q_indices, got both")
         return _listed(Q_INDICES, "q_len", q_len, q_indices), columns
     if q_offset is None:
-        return Axis(
-            q_len, columns.offset + columns.length - q_len, columns.placing, columns.places, True
-        ), columns
+        offset = columns.offset + columns.length - q_len
+        return Axis(q_len, offset, columns.placing, columns.places, is_implied=True), columns
     return _counted(Q_OFFSET, q_len, q_offset), columns
 
 
@@ -192,7 +202,8 @@ def _shared_heads(heads: int, given: int, name: str) -> int:
     return heads if given == 1 else given
 
 
-def _check_reach(role: Role, tokens: int, rows: Axis, columns: Axis) -> None:
+def _check_reach(held: Operand, rows: Axis, columns: Axis) -> None:
+    role, tokens = held.role, held.tensor.shape[-1]
     keys_end, queries_end = columns.offset + columns.length, rows.offset + rows.length
     # `and` would guard on which end comes first.
     if (tokens < keys_end) & (tokens < queries_end):
@@ -213,7 +224,8 @@ def _warn_if_unplaced(held: Operand, geometry: Geometry) -> None:
     )
 
 
-def check_values(held: Operand, scan_natively: bool = False, always: bool = False) -> None:
+def check_values(held: Operand, *, scan_natively: bool = False, always: bool = False) -> None:
+    """Runs the operand's own check. On a GPU that syncs, so it needs `always` or PYMASK_CHECK=1."""
     check, tensor = held.role.check_values, held.tensor
     if check is None:
         return
@@ -225,21 +237,31 @@ def check_values(held: Operand, scan_natively: bool = False, always: bool = Fals
     check(held.role.name, tensor)
 
 
-def _target_device(
-    operands: list[Operand], device: object, beside: tuple[str, Tensor] | None
-) -> tuple[torch.device, str]:
-    """The device, and the argument that set it, unless that is `device` and tensors are to be copied."""
-    if device is not None:
-        target = concrete_device(device)
-        if beside is not None and beside[1].device != target:
-            raise ValueError(f"device must be that of {beside[0]}, {beside[1].device}, got {target}")
-        return target, ""
-    if beside is not None:
-        return beside[1].device, beside[0]
+def _common_device(
+    operands: list[Operand], given: object, beside: tuple[str, Tensor] | None
+) -> tuple[torch.device, bool]:
+    """The mask's device, and whether an operand must be copied there. Only `given` allows that for any."""
+    device, owner = None, ""
+    if given is not None:
+        device = concrete_device(given)
+        if beside is not None and beside[1].device != device:
+            raise ValueError(f"device must be that of {beside[0]}, {beside[1].device}, got {device}")
+    elif beside is not None:
+        owner, device = beside[0], beside[1].device
     for held in operands:
-        if not held.portable:
-            return held.tensor.device, held.role.name
-    return torch.empty(0).device, ""
+        if device is None and not held.portable:
+            owner, device = held.role.name, held.tensor.device
+    if device is None:
+        device = torch.empty(0).device
+    must_move = False
+    for held in operands:
+        if held.tensor.device != device:
+            if owner and not held.portable:
+                raise ValueError(
+                    f"{held.role.name} must be on the device of {owner}, {device}, got {held.tensor.device}"
+                )
+            must_move = True
+    return device, must_move
 
 
 def concrete_device(device: object) -> torch.device:

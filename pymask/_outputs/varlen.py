@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends.binding import Device, bind, check_values
+from .._backends.binding import Device, GeometryArgs, bind, check_values
 from .._backends.request import Request
 from .._core import checks
 from .._core.checks import MAX_LENGTH
@@ -30,13 +30,8 @@ class Varlen(NamedTuple):
 
 
 def to_varlen(formula: Formula, seq_len: int, batch_size: int | None, device: Device) -> Varlen:
-    request = bind(
-        formula,
-        checks.length("seq_len", seq_len),
-        device=device,
-        backend="python",
-        batch_size=batch_size,
-    )
+    args = GeometryArgs(checks.length("seq_len", seq_len), device=device, backend="python")
+    request = bind(formula, args, batch_size=batch_size)
     if not request.geometry.may_read_values(allow_sync=True):
         raise RuntimeError(
             "to_varlen reads tensor values, so it cannot be traced or captured. Call it outside"

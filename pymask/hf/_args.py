@@ -1,4 +1,4 @@
-"""One request from transformers, in pymask's terms."""
+"""Parses the arguments that transformers gives a mask builder."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.binding import Device, bind
+from .._backends.binding import GeometryArgs, bind
 from .._backends.request import Request
 from .._core.expression import all_of
 from .._core.operands import ATTENTION_MASK, Operand
@@ -20,29 +20,26 @@ from ._upstream import Upstream
 
 @dataclass(slots=True)
 class ParsedArgs:
-    pattern: Formula
-    valid: Tensor | None
-    axes: int  # what the mask varies with
+    pattern: Formula  # the mask function, without the padding
+    valid: Tensor | None  # the padding, a bool [B, N]
+    axes: int  # which of SAMPLE, QUERY and KEY the mask varies with
     batch: int
     q_len: int
     kv_len: int
-    q_offset: int | Tensor | None
-    q_indices: Tensor | None
     kv_offset: int
-    device: Device
+    geometry: GeometryArgs
 
     def request(self) -> Request:
         formula = self.pattern
         if self.valid is not None:
             formula = all_of(formula, Padding(Operand(ATTENTION_MASK, self.valid)))
-        placing = self.q_offset, self.q_indices, self.kv_offset
-        return bind(formula, self.q_len, self.kv_len, *placing, None, self.device, trusted=True)
+        return bind(formula, self.geometry, trusted=True)
 
 
 def parse_args(
-    upstream: Upstream, given: dict[str, Any], is_eager: bool, counts_rows: bool
+    upstream: Upstream, given: dict[str, Any], *, is_eager: bool, counts_rows: bool
 ) -> ParsedArgs | None:
-    """None for whatever pymask might not build exactly as upstream does.
+    """Reads a mask builder's keywords. It gives None for whatever pymask might not build as upstream does.
 
     With `counts_rows`, upstream reads only the first cache position.
     """
@@ -55,7 +52,7 @@ def parse_args(
     else:
         q_indices, q_offset = None, given.get("q_offset", 0)
         q_len, device = given["q_length"], given.get("device", "cpu")
-    # A negative position would index from the end in upstream. A tensor is a cache's length.
+    # Upstream would index from the end at a negative position. A tensor is a cache's length.
     if isinstance(q_offset, int):
         if q_offset < 0:
             return None
@@ -64,9 +61,8 @@ def parse_args(
     if not (isinstance(kv_len, int) and isinstance(kv_offset, int)) or kv_offset < 0:
         return None
 
-    parsed = ParsedArgs(
-        Causal(), None, QUERY | KEY, batch, q_len, kv_len, q_offset, q_indices, kv_offset, device
-    )
+    geometry = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, device=device)
+    parsed = ParsedArgs(Causal(), None, QUERY | KEY, batch, q_len, kv_len, kv_offset, geometry)
     function = given.get("mask_function", upstream.causal_function)
     if function is not upstream.causal_function:
         pattern = to_pattern(function, batch, parsed.request, is_eager)
@@ -76,8 +72,8 @@ def parse_args(
 
     valid = given.get("attention_mask")
     if valid is not None:
-        shape = valid.shape
-        if valid.dtype is not torch.bool or len(shape) != 2 or shape[0] < batch:
+        if valid.dtype is not torch.bool or valid.dim() != 2 or valid.shape[0] < batch:
             return None
-        parsed.valid, parsed.axes = valid if shape[0] == batch else valid[:batch], parsed.axes | SAMPLE | KEY
+        parsed.valid = valid if valid.shape[0] == batch else valid[:batch]
+        parsed.axes |= SAMPLE | KEY
     return parsed

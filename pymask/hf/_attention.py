@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from .._attention.scoring import ScoreOptions
-from .._backends.binding import bind
+from .._backends.binding import GeometryArgs, bind
 from .._core.pattern import Formula
 from .._outputs.dense import write
 from .._patterns.block_masks import read_block_mask
@@ -99,7 +99,9 @@ def _resolve(
 
     def state_of(formula: Formula, found: Documents | None) -> MaskState:
         state = MaskState(
-            bind(formula, q_len, kv_len, 0, device=query.device, trusted=True), batch, query.dtype
+            bind(formula, GeometryArgs(q_len, kv_len, q_offset=0, device=query.device), trusted=True),
+            batch,
+            query.dtype,
         )
         return state if found is None else state.within(found)
 
@@ -142,7 +144,7 @@ def _resolve(
         return None, mask, why_dense
     if why_dense == _BUILT and mask_args is not None and mask_args.chunk_size is not None:
         chunks = found.in_chunks(mask_args.chunk_size, mask_args.valid)
-        request = bind(chunks, q_len, kv_len, mask_args.past, device=query.device, trusted=True)
+        request = bind(chunks, GeometryArgs(q_len, kv_len, mask_args.past, device=query.device), trusted=True)
         return None, write(request, (batch, 1, q_len, kv_len), mask.dtype), why_dense
     return None, _dense_mask.restricted(mask[..., :kv_len], found.dense()), why_dense
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.binding import bind
+from .._backends.binding import GeometryArgs, bind
 from .._backends.request import Request
 from .._compat import new_wrapper_tensor
 from .._core.expression import AllOf, all_of, leaves, map_leaves
@@ -131,9 +131,8 @@ def _request(
         parts = [map_leaves(rule, lambda pattern: _on_keys(pattern, tokens, first, length)), *own]
         if first + length > tokens:  # a static cache's unwritten slots
             parts.append(Prefix(tokens))
-        request = bind(
-            all_of(*parts), q_len, length, past, None, first, None, inputs.device, batch_size=batch
-        )
+        args = GeometryArgs(q_len, length, past, kv_offset=first, device=inputs.device)
+        request = bind(all_of(*parts), args, batch_size=batch)
         request.fit_batch(batch, "inputs")
         return request
 

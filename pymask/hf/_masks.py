@@ -30,7 +30,7 @@ class MaskBuilders:
         parsed = self._parse_args(positional, given)
         if parsed is None:
             return self._upstream.sdpa_mask(*positional, **given)
-        if self._skips(parsed, given, given.get("allow_is_causal_skip", True)):
+        if self._skips(parsed, given, causal=given.get("allow_is_causal_skip", True)):
             return None
         if parsed.axes == SAMPLE | QUERY | KEY:
             return _dense(parsed, torch.bool)
@@ -42,10 +42,10 @@ class MaskBuilders:
 
     def eager(self, *positional: Any, **given: Any) -> Any:
         dtype = given.get("dtype", torch.float32)
-        parsed = self._parse_args(positional, given, dtype in FLOATS)
+        parsed = self._parse_args(positional, given, possible=dtype in FLOATS)
         if parsed is None:
             return self._upstream.eager_mask(*positional, **given)
-        return None if self._skips(parsed, given, False) else _dense(parsed, dtype)
+        return None if self._skips(parsed, given, causal=False) else _dense(parsed, dtype)
 
     def flex_attention(self, *positional: Any, **given: Any) -> Any:
         parsed = self._parse_args(positional, given, counts_rows=True)
@@ -61,7 +61,7 @@ class MaskBuilders:
     def deferred(self, *positional: Any, **given: Any) -> Any:
         """For `attn_implementation="pymask"`: eager's mask, never skipped, and not built until read."""
         dtype = given.get("dtype", torch.float32)
-        parsed = self._parse_args(positional, given, dtype in FLOATS)
+        parsed = self._parse_args(positional, given, possible=dtype in FLOATS)
         if parsed is None:
             built = self._upstream.eager_mask(*positional, **{**given, "allow_is_bidirectional_skip": False})
             return mark(built, _mask_args(given))
@@ -83,7 +83,7 @@ class MaskBuilders:
     ) -> ParsedArgs | None:
         parsed, mode = None, mode_for()
         if possible and not positional and mode is not ATEN_ONLY:
-            parsed = parse_args(self._upstream, given, has_values(mode), counts_rows)
+            parsed = parse_args(self._upstream, given, is_eager=has_values(mode), counts_rows=counts_rows)
         if has_values(mode):  # a counter would recompile traced code
             counts["handed_back" if parsed is None else "native"] += 1
         return parsed
@@ -103,7 +103,7 @@ class MaskBuilders:
             given.get("attention_mask"),
             q_length=parsed.q_len,
             kv_length=parsed.kv_len,
-            q_offset=parsed.q_offset,
+            q_offset=parsed.geometry.q_offset,
             kv_offset=parsed.kv_offset,
             local_attention_size=local_size,
         )
@@ -129,6 +129,8 @@ def _is_padded(parsed: ParsedArgs) -> bool:
     valid = parsed.valid
     if valid is None or not valid.is_cpu or mode_for((valid,)) is not EAGER:
         return False
-    decoding = parsed.q_len == 1 and isinstance(parsed.q_offset, int) and parsed.q_offset > 0
+    decoding = (
+        parsed.q_len == 1 and isinstance(parsed.geometry.q_offset, int) and parsed.geometry.q_offset > 0
+    )
     end = parsed.kv_offset + (parsed.kv_len if decoding else min(parsed.q_len, parsed.kv_len))
     return end <= valid.shape[1] and not all_nonzero(valid, parsed.kv_offset, end, is_eager=True)

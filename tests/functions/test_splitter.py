@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import and_masks, create_mask, noop_mask,
 
 import pymask as pm
 from pymask._backends import native, opaque
-from pymask._backends.binding import bind
+from pymask._backends.binding import GeometryArgs, bind
 from pymask._core.expression import leaves
 
 
@@ -128,7 +128,7 @@ def test_awkward_functions_give_torchs_answer(kernel_device, monkeypatch, name):
 
 def test_position_functions_lower_like_patterns():
     mask = pm.from_mask_mod(lambda b, h, q, k: ((q >= k) & (q - k < 8)) | (k < 1) & (k <= q))
-    assert not any(test.reads_tensors() for test in leaves(bind(mask._formula, 9).lowered()))
+    assert not any(test.reads_tensors() for test in leaves(bind(mask._formula, GeometryArgs(9)).lowered()))
     assert mask.to_sdpa(8) == {"attn_mask": None, "is_causal": True}
 
 
