@@ -8,7 +8,7 @@ import torch
 from cases import KINDS, random_case
 
 import pymask as pm
-from pymask._attention import dense, kernels, kv_ranges, plan
+from pymask._attention import dense, kernels, kv_ranges, planner, tiler
 
 
 def reference(query, key, value, seen, distance=None, **options):
@@ -125,7 +125,7 @@ def random_problem(
 @contextlib.contextmanager
 def tiny_tiles(rng):
     """Costs this small cut a small mask into many tiles, of every kind."""
-    costs = plan.Costs(
+    costs = tiler.Costs(
         call=rng.choice([0, 0, 30]),
         extra_rows=rng.choice([0, 2]),
         q_block_size=rng.choice([1, 3, 8]),
@@ -137,7 +137,7 @@ def tiny_tiles(rng):
         max_gathered_share=rng.choice([1, 1, 0.5]),
     )
     with (
-        mock.patch.multiple(plan, CPU_COSTS=costs, GPU_COSTS=costs),
+        mock.patch.multiple(planner, CPU_COSTS=costs, GPU_COSTS=costs),
         mock.patch.object(kv_ranges, "_FINEST_KEYS", 2),
     ):
         yield
@@ -151,13 +151,10 @@ def recorded_calls():
     def note(query, key, bias, is_causal):
         calls.append((*query.shape[:3], key.shape[2], bias is not None, is_causal))
 
-    def plain(call, scoring, real=kernels.plain_forward):
-        note(call.query, call.key, call.bias, call.is_causal)
-        return real(call, scoring)
-
-    def flash(query, key, value, bias, is_causal, scale, real=kernels.flash):
-        note(query, key, bias, is_causal)
-        return real(query, key, value, bias, is_causal, scale)
+    def noting(real):
+        return lambda call, scoring: (
+            note(call.query, call.key, call.bias, call.is_causal) or real(call, scoring)
+        )
 
     def sdpa(
         query, key, value, bias, dropout_p, is_causal, real=dense.F.scaled_dot_product_attention, **options
@@ -166,7 +163,9 @@ def recorded_calls():
         return real(query, key, value, bias, dropout_p, is_causal, **options)
 
     with (
-        mock.patch.multiple(kernels, flash=flash, plain_forward=plain),
+        mock.patch.multiple(
+            kernels, **{name: noting(getattr(kernels, name)) for name in ("flash_forward", "math_forward")}
+        ),
         mock.patch.object(dense.F, "scaled_dot_product_attention", sdpa),
     ):
         yield calls

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pymask as pm
-from pymask._attention import choice, dense, dispatcher, flex, plan
+from pymask._attention import choice, dense, dispatcher, flex, kv_ranges, planner
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:pymask:RuntimeWarning")]
 
@@ -151,18 +151,18 @@ def test_vmap(monkeypatch, mapped, dtype):
 
 
 def test_tiles_have_few_shapes_read_no_padding_and_keep_no_bias(monkeypatch):
-    monkeypatch.setattr(plan, "_CALLS_WORTH_A_SURVEY", 0)
+    monkeypatch.setattr(planner, "_CALLS_WORTH_PLANNING", 0)
     key, saved = torch.randn(1, 1, 8191, 8, device="cuda", requires_grad=True), []
     with (
         recorded_calls() as calls,
-        mock.patch.object(plan.kv_ranges, "find", wraps=plan.kv_ranges.find) as kv_ranges,
+        mock.patch.object(kv_ranges, "find", wraps=kv_ranges.find) as find,
         torch.autograd.graph.saved_tensors_hooks(
             lambda each: saved.append(each.numel()) or each, lambda each: each
         ),
     ):
         pm.attention(key, key, key, pm.sliding_window(512) & pm.padding(places(8191) > 99), method="tiles")
     assert {call[2:4] for call in calls} == {(1024, 1024), (1024, 1536), (1023, 1536)}
-    assert [call.args[0].program().tensors for call in kv_ranges.call_args_list] == [[]]
+    assert [call.args[0].program().tensors for call in find.call_args_list] == [[]]
     assert sum(saved) < 5 * key.numel()
 
 

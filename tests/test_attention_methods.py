@@ -13,13 +13,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pymask as pm
 from pymask._attention import flex, sdpa_tiles, varlen
-from pymask._attention.choice import AttentionParams, MaskKind, Setting, choose, why_unsupported
+from pymask._attention.choice import AttentionParams, MaskKind, choose, why_unsupported
 from pymask._attention.scoring import ScoreOptions
+from pymask._core.tracing import Mode
 
 H100 = AttentionParams(
     "cuda",
     torch.bfloat16,
-    Setting.EAGER,
+    Mode.EAGER,
     MaskKind.BAND,
     (1, 8, 8191, 8191),
     (64, 64),
@@ -33,11 +34,11 @@ CPU = {"device": "cpu", "has_varlen": False, "has_triton": False}
     ("changes", "expected"),
     [
         ({}, "varlen flex tiles"),
-        ({"needs_grad": True, "form": MaskKind.DOCUMENTS}, "varlen flex tiles"),
-        ({"form": MaskKind.NO_TENSOR}, "dense"),
-        ({"form": MaskKind.NO_TENSOR, "has_dropout": True}, "dense"),
-        ({"form": MaskKind.PADDED}, "flex tiles"),
-        ({"form": MaskKind.OTHER}, "flex tiles"),
+        ({"needs_grad": True, "mask_kind": MaskKind.DOCUMENTS}, "varlen flex tiles"),
+        ({"mask_kind": MaskKind.NO_TENSOR}, "dense"),
+        ({"mask_kind": MaskKind.NO_TENSOR, "has_dropout": True}, "dense"),
+        ({"mask_kind": MaskKind.PADDED}, "flex tiles"),
+        ({"mask_kind": MaskKind.OTHER}, "flex tiles"),
         ({"dtype": torch.float32}, "flex tiles"),
         ({"has_varlen": False}, "flex tiles"),
         ({"head_sizes": (192, 128)}, "flex tiles"),
@@ -46,32 +47,32 @@ CPU = {"device": "cpu", "has_varlen": False, "has_triton": False}
         ({"head_sizes": (8, 8)}, "varlen tiles"),
         ({"dtype": torch.float64}, "tiles"),
         ({"has_dropout": True}, "tiles"),
-        ({"form": MaskKind.OTHER, "has_triton": False}, "tiles"),
+        ({"mask_kind": MaskKind.OTHER, "has_triton": False}, "tiles"),
         ({"device": "mps", "has_varlen": False}, "tiles"),
         ({"shape": (4, 8, 1024, 1024)}, "dense"),
         ({"shape": (4, 8, 1024, 1024), "changes_scores": True}, "flex tiles"),
-        ({"shape": (256, 32, 1, 2**17), "form": MaskKind.OTHER}, "dense"),
-        ({"setting": Setting.CAPTURED}, "varlen flex tiles"),
-        ({"setting": Setting.CAPTURED, "form": MaskKind.PADDED}, "flex tiles"),
-        ({"setting": Setting.CAPTURED, "form": MaskKind.DOCUMENTS}, "tiles"),
-        ({"setting": Setting.CAPTURED, "form": MaskKind.DOCUMENTS, "dtype": torch.float32}, "flex tiles"),
-        ({"setting": Setting.COMPILED}, "flex"),
-        ({"setting": Setting.COMPILED, "shape": (1, 8, 1, 9999)}, "dense"),
-        ({"setting": Setting.COMPILED, "has_dropout": True}, "dense"),
-        ({"setting": Setting.COMPILED, "has_dropout": True, "mask_planes": 2}, "tiles"),
-        ({"setting": Setting.COMPILED, "dtype": torch.float64}, "tiles"),
-        ({"setting": Setting.TRACED, "shape": (1, 8, 2**15, 2**15)}, "tiles"),
-        ({"shape": (70000, 8, 32, 32), "form": MaskKind.OTHER}, "tiles"),
+        ({"shape": (256, 32, 1, 2**17), "mask_kind": MaskKind.OTHER}, "dense"),
+        ({"is_capturing": True}, "varlen flex tiles"),
+        ({"is_capturing": True, "mask_kind": MaskKind.PADDED}, "flex tiles"),
+        ({"is_capturing": True, "mask_kind": MaskKind.DOCUMENTS}, "tiles"),
+        ({"is_capturing": True, "mask_kind": MaskKind.DOCUMENTS, "dtype": torch.float32}, "flex tiles"),
+        ({"mode": Mode.COMPILED}, "flex"),
+        ({"mode": Mode.COMPILED, "shape": (1, 8, 1, 9999)}, "dense"),
+        ({"mode": Mode.COMPILED, "has_dropout": True}, "dense"),
+        ({"mode": Mode.COMPILED, "has_dropout": True, "mask_planes": 2}, "tiles"),
+        ({"mode": Mode.COMPILED, "dtype": torch.float64}, "tiles"),
+        ({"mode": Mode.TRACED, "shape": (1, 8, 2**15, 2**15)}, "tiles"),
+        ({"shape": (70000, 8, 32, 32), "mask_kind": MaskKind.OTHER}, "tiles"),
         ({"shape": (8, 64, 1, 2**12), "needs_lse": True, "key_planes": 64}, "dense"),
         ({"shape": (8, 64, 1, 2**14), "needs_lse": True, "key_planes": 64}, "flex tiles"),
-        ({"setting": Setting.TRANSFORMED}, "tiles"),
-        ({"setting": Setting.OPAQUE}, "dense"),
+        ({"mode": Mode.TRANSFORMED}, "tiles"),
+        ({"mode": Mode.ATEN_ONLY}, "dense"),
         (CPU, "tiles"),
-        (CPU | {"setting": Setting.COMPILED}, "tiles"),
-        (CPU | {"setting": Setting.OPAQUE}, "dense"),
-        (CPU | {"form": MaskKind.NO_TENSOR}, "dense"),
-        (CPU | {"form": MaskKind.NO_TENSOR, "has_dropout": True}, "tiles"),
-        (CPU | {"form": MaskKind.NO_TENSOR, "head_sizes": (192, 128)}, "tiles"),
+        (CPU | {"mode": Mode.COMPILED}, "tiles"),
+        (CPU | {"mode": Mode.ATEN_ONLY}, "dense"),
+        (CPU | {"mask_kind": MaskKind.NO_TENSOR}, "dense"),
+        (CPU | {"mask_kind": MaskKind.NO_TENSOR, "has_dropout": True}, "tiles"),
+        (CPU | {"mask_kind": MaskKind.NO_TENSOR, "head_sizes": (192, 128)}, "tiles"),
     ],
     ids=str,
 )
@@ -166,7 +167,7 @@ def test_compiled_flex(device, fresh_dynamo, monkeypatch):
         )
         assert_same_with_gradients(actual, expected, [], 1e-3)
     # Past the limit on compiles, flex would run eagerly and build every score.
-    monkeypatch.setattr(flex, "_MOST_COMPILES", 1)
+    monkeypatch.setattr(flex, "_MAX_COMPILES", 1)
     with torch._dynamo.config.patch(recompile_limit=1):
         pm.attention(query, query, query, pm.dilated(2), method="flex")  # other masks have their own limits
         with pytest.raises(ValueError, match=r"torch\.compile failed"):

@@ -9,7 +9,7 @@ from cases import random_case, seeds
 from hypothesis import given, settings
 
 import pymask as pm
-from pymask._attention import kv_ranges, plan
+from pymask._attention import kv_ranges, plan, planner
 from pymask._backends import native
 from pymask._backends.binding import GeometryArgs, bind
 
@@ -55,7 +55,7 @@ def test_a_plan_holds_each_seen_cell_once_and_claims_nothing_false(rng):
     case = random_case(rng, longest=90, shortest=1)
     dense = case.dense(backend="python", batch_size=case.batch)
     with tiny_tiles(rng):
-        planned = plan.plan(case.request(), case.batch, case.heads, 8, rng.choice(list(plan.Kernel)))
+        planned = planner.plan(case.request(), case.batch, case.heads, 8, rng.choice(list(plan.Kernel)))
     visits = torch.zeros(dense.shape, dtype=torch.int64)
     for *plane, tiles in planned:
         planes = [slice(None) if index is None else slice(index, index + 1) for index in plane]
@@ -124,7 +124,7 @@ def test_each_head_skips_for_itself():
 @pytest.mark.parametrize("style", [plan.FLASH, plan.MATH])
 def test_pieces_stay_small_at_any_length(kernel):
     def blocks(mask, length):
-        planned = plan.plan(bind(mask._formula, GeometryArgs(length)), 1, 1, 64, kernel)
+        planned = planner.plan(bind(mask._formula, GeometryArgs(length)), 1, 1, 64, kernel)
         return [
             (len(rows) * sum(map(len, keys)), kind) for rows, own in planned[0].tiles for keys, kind in own
         ]

@@ -60,7 +60,7 @@ def test_one_compile_serves_all_lengths_and_still_skips(fresh_dynamo, compiler, 
 def test_the_op_on_any_formula(device, monkeypatch, rng):
     """Traced code reaches the op, which rebuilds the mask from tensors and ints."""
     monkeypatch.setattr(
-        "pymask._attention.dispatcher.Dispatcher._mode", lambda *_: pm._attention.choice.Setting.TRACED
+        "pymask._attention.dispatcher.Dispatcher._mode", lambda *_: pm._core.tracing.Mode.TRACED
     )
     problem = random_problem(rng, device, kinds=NATIVE_KINDS)  # an opaque function never reaches the op
     with tiny_tiles(rng):

@@ -9,7 +9,7 @@ from cases import DTYPES, INT64_MAX, INT64_MIN, NATIVE_KINDS, TABLES, random_cas
 from hypothesis import given
 
 import pymask as pm
-from pymask._backends.native import placed
+from pymask._backends.native import program_args
 from pymask._core.geometry import START
 
 EDGES = [0, 1, -1, 2, 3, 7, 33, 64, 2**31, -(2**31), 2**32 + 1, 2**60, 2**62, INT64_MAX, INT64_MIN]
@@ -115,7 +115,7 @@ def test_both_backends_give_one_result_or_one_error(monkeypatch, rng):
 @given(seeds)
 def test_ops_stay_inside_their_outputs(kernel_device, rng):
     case, device = random_case(rng, kernel_device, longest=40, kinds=NATIVE_KINDS), kernel_device
-    good_tensors, good_code, good_geometry, *good_places = placed(case.request(), START)
+    good_tensors, good_code, good_geometry, *good_places = program_args(case.request(), START)
     rows, columns, planes = case.geometry["q_len"], case.geometry["kv_len"], (case.batch, case.heads)
     arenas = []
 

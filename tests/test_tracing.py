@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pymask as pm
 from pymask._backends.binding import GeometryArgs, bind
-from pymask._backends.native import placed
+from pymask._backends.native import program_args
 from pymask._core.geometry import START
 
 
@@ -226,7 +226,7 @@ def test_vmap_over_padding():
 def test_opcheck(device):
     valid = inputs(9, device=device)[0]
     lowered, ops = (
-        placed(bind((pm.causal() & pm.padding(valid))._formula, GeometryArgs(9)), START),
+        program_args(bind((pm.causal() & pm.padding(valid))._formula, GeometryArgs(9)), START),
         torch.ops.pymask,
     )
 

@@ -30,8 +30,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 import pymask as pm
-from pymask._attention import dispatcher
-from pymask._attention import plan as planner
+from pymask._attention import dispatcher, planner
 from pymask.hf import _layers
 from pymask.hf._attention import attention_forward
 

@@ -14,7 +14,7 @@ from .snapshot import CheckedRequest
 def mask_bias(
     request: Request, partition: Partition, rows: range, keys: KvRanges, heads: int, dtype: torch.dtype
 ) -> Tensor:
-    """0 and -inf, to broadcast against scores with `heads` heads."""
+    """A block's part of the mask, as 0 and -inf, to broadcast against scores with `heads` heads."""
     geometry, sample, head = request.geometry, partition.sample, partition.head
     planes = geometry.batch if sample is None else 1, geometry.heads if head is None else 1
     biases = [
@@ -39,7 +39,7 @@ def for_query_heads(bias: Tensor, heads: int) -> Tensor:
 
 
 def distances(queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
-    """`[1 or B, 1, Q, K]`, from positions. They are subtracted as integers, which is exact."""
+    """`abs(q - k)` as `[1 or B, 1, Q, K]`. Positions are subtracted as integers, which is exact."""
     return (queries[:, None, :, None] - keys[:, None, None, :]).abs().to(dtype)
 
 

@@ -1,11 +1,11 @@
-"""Chooses the method for a call, from facts that hold no tensor."""
+"""Chooses the method for a call."""
 
 from enum import Enum
 from typing import NamedTuple
 
 import torch
 
-from .._core.tracing import statically_known_true
+from .._core.tracing import ATEN_ONLY, COMPILED, EAGER, Mode, has_values, statically_known_true
 
 METHODS = ("auto", "dense", "tiles", "flex", "varlen")
 
@@ -22,17 +22,8 @@ class UnsupportedError(Exception):
     """A method found, from values or from the compiler, that it cannot serve the call."""
 
 
-class Setting(Enum):
-    EAGER = "eager code"
-    CAPTURED = "CUDA graph capture"
-    TRANSFORMED = "torch.func"
-    COMPILED = "torch.compile"
-    TRACED = "a tracer"
-    OPAQUE = "export, vmap, forward-mode AD, or a traced mask that the kernels cannot take"
-
-
 class MaskKind(Enum):
-    NO_TENSOR = "SDPA needs no tensor for it"
+    NO_TENSOR = "SDPA needs no tensor for it, and has every keyword of the call"
     BAND = "causal and windows, on a square"
     DOCUMENTS = "a band and documents"
     PADDED = "a band, documents and padding"
@@ -40,20 +31,23 @@ class MaskKind(Enum):
 
 
 class AttentionParams(NamedTuple):
-    device: str
+    """All that the choice depends on. It holds no tensor."""
+
+    device: str  # its type
     dtype: torch.dtype
-    setting: Setting
+    mode: Mode
     mask_kind: MaskKind
     shape: tuple[int, int, int, int]  # of the scores, without keys that sizes prove hidden
     head_sizes: tuple[int, int]  # of keys and of values
+    mask_planes: int = 1  # the mask's own samples times heads
+    key_planes: int = 1  # the keys' samples times heads
     changes_scores: bool = False  # by soft-capping or ALiBi
     needs_lse: bool = False  # to return, or for sink logits
     has_dropout: bool = False
     needs_grad: bool = False
-    has_varlen: bool = False
+    is_capturing: bool = False  # a CUDA graph
+    has_varlen: bool = False  # whether this torch and GPU have that kernel
     has_triton: bool = False
-    mask_planes: int = 1  # the mask's own samples times heads
-    key_planes: int = 1  # the keys' samples times heads
 
     def is_fused(self) -> bool:
         """Whether a GPU's SDPA can serve the call under a mask without building its scores."""
@@ -68,47 +62,35 @@ class AttentionParams(NamedTuple):
 
 def choose(params: AttentionParams) -> list[str]:
     """The methods to try, in order. The last cannot fail."""
-    suits_sdpa = not (params.changes_scores or params.needs_lse)
-    needs_no_mask = params.mask_kind is MaskKind.NO_TENSOR and suits_sdpa
+    needs_no_mask = params.mask_kind is MaskKind.NO_TENSOR
+    if params.mode is ATEN_ONLY:
+        return ["dense"]
     if params.device == "cpu":
         # With dropout or values of another size, the CPU's SDPA builds every score.
-        is_fused = needs_no_mask and not params.has_dropout and params.head_sizes[0] == params.head_sizes[1]
-        return ["dense" if is_fused or params.setting is Setting.OPAQUE else "tiles"]
-    if (
-        (needs_no_mask and params.dtype is not torch.float64)
-        or params.setting is Setting.OPAQUE
-        or _is_small(params)
-    ):
+        is_fused = not params.has_dropout and params.head_sizes[0] == params.head_sizes[1]
+        return ["dense" if needs_no_mask and is_fused else "tiles"]
+    if (needs_no_mask and params.dtype is not torch.float64) or _is_small(params):
         return ["dense"]
-    if params.setting in (Setting.COMPILED, Setting.TRACED):
-        if not why_unsupported("flex", params):
-            return ["flex"]
+    flex = [] if why_unsupported("flex", params) else ["flex"]
+    if not has_values(params.mode):
         # Tiles sync and do not fuse there. With symbolic sizes, this compiles once for each side.
-        return ["dense" if needs_no_mask or params.dense_cells() <= MAX_DENSE_CELLS else "tiles"]
+        return flex or ["dense" if needs_no_mask or params.dense_cells() <= MAX_DENSE_CELLS else "tiles"]
     # Padding makes no sync under flex, and is seldom exact under varlen.
-    if params.mask_kind is not MaskKind.PADDED and not why_unsupported("varlen", params):
-        return ["varlen", *([] if why_unsupported("flex", params) else ["flex"]), "tiles"]
-    # If the warm-up used varlen, flex would have to compile during the capture.
-    warmed_up_otherwise = params.mask_kind is MaskKind.DOCUMENTS and not why_unsupported(
-        "varlen", params._replace(setting=Setting.EAGER)
-    )
-    if why_unsupported("flex", params) or (params.setting is Setting.CAPTURED and warmed_up_otherwise):
-        return ["tiles"]
-    return ["flex", "tiles"]
+    if params.mask_kind is MaskKind.PADDED or why_unsupported("varlen", params._replace(is_capturing=False)):
+        return [*flex, "tiles"]
+    # The warm-up used varlen, so flex would have to compile during the capture.
+    return ["tiles"] if why_unsupported("varlen", params) else ["varlen", *flex, "tiles"]
 
 
 def _is_small(params: AttentionParams) -> bool:
-    """A symbolic size never counts as small, since a guard on it would compile twice."""
+    """Whether one dense call is fastest. A symbolic size never counts, since a guard would compile twice."""
     batch, heads, rows, keys = params.shape
+    scores, known = batch * heads * rows * keys, statically_known_true
     if params.is_fused():
-        return statically_known_true(
-            batch * heads * rows * keys <= _FEW_FUSED_SCORES
-        ) or statically_known_true(rows <= FEW_ROWS)
+        return known(scores <= _FEW_FUSED_SCORES) or known(rows <= FEW_ROWS)
     # Matmuls widen the keys too, which in a decode step are far larger than the scores.
     widened = params.key_planes * keys * params.head_sizes[0]
-    return statically_known_true(batch * heads * rows * keys <= _FEW_BUILT_SCORES) and statically_known_true(
-        widened <= _FEW_BUILT_SCORES
-    )
+    return known(scores <= _FEW_BUILT_SCORES) and known(widened <= _FEW_BUILT_SCORES)
 
 
 def why_unsupported(method: str, params: AttentionParams) -> str:
@@ -118,7 +100,7 @@ def why_unsupported(method: str, params: AttentionParams) -> str:
     elif method == "varlen":
         reasons = _against_varlen(params)
     else:
-        reasons = [(method == "tiles" and params.setting is Setting.OPAQUE, _not_under(params))]
+        reasons = [(method == "tiles" and params.mode is ATEN_ONLY, _not_under(params))]
     for holds, reason in reasons:
         if holds:
             return reason
@@ -126,18 +108,18 @@ def why_unsupported(method: str, params: AttentionParams) -> str:
 
 
 def _not_under(params: AttentionParams) -> str:
-    return f"it does not run under {params.setting.value}"
+    return f"it does not run under {params.mode.value}"
 
 
 def _against_flex(params: AttentionParams) -> list[tuple[bool, str]]:
     is_cpu, (key_size, value_size) = params.device == "cpu", params.head_sizes
     return [
-        (params.setting not in (Setting.EAGER, Setting.CAPTURED, Setting.COMPILED), _not_under(params)),
+        (params.mode not in (EAGER, COMPILED), _not_under(params)),
         (not is_cpu and params.device != "cuda", "it needs the CPU or CUDA"),
         (not is_cpu and not params.has_triton, "it needs Triton"),
         (params.dtype is torch.float64, "it does not take float64"),
         (params.has_dropout, "it has no dropout"),
-        (is_cpu and params.setting is Setting.COMPILED, "the CPU's kernel cannot be part of a larger graph"),
+        (is_cpu and params.mode is COMPILED, "the CPU's kernel cannot be part of a larger graph"),
         (is_cpu and params.needs_grad, "it has no backward pass on the CPU"),
         (is_cpu and params.needs_lse, "it gives no log-sum-exp on the CPU, which sink logits need too"),
         (not is_cpu and (key_size < 16 or value_size < 16), "it needs head sizes of at least 16"),
@@ -148,15 +130,16 @@ def _against_flex(params: AttentionParams) -> list[tuple[bool, str]]:
 
 def _against_varlen(params: AttentionParams) -> list[tuple[bool, str]]:
     key_size, value_size = params.head_sizes
-    may_run = params.setting is Setting.EAGER or (
-        params.setting is Setting.CAPTURED and params.mask_kind is MaskKind.BAND
-    )
     return [
         (
             not params.has_varlen,
             "it needs an NVIDIA GPU from Ampere on, a varlen_attn with windows, and flash SDPA enabled",
         ),
-        (not may_run, _not_under(params)),
+        (params.mode is not EAGER, _not_under(params)),
+        (
+            params.is_capturing and params.mask_kind is not MaskKind.BAND,
+            "it does not run under CUDA graph capture",
+        ),
         (params.dtype not in (torch.float16, torch.bfloat16), "it needs float16 or bfloat16"),
         (
             key_size != value_size or key_size % 8 != 0 or key_size > 256,

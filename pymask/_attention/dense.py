@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._backends.request import Request
 from .._compat import constant_when_compiled, has_transform
-from .._core.geometry import CPU
+from .._core.geometry import Geometry
 from .._core.tracing import ATEN_ONLY, statically_known_true, sym_min
 from .._outputs.sdpa import sdpa_tensor
 from . import biases
@@ -21,39 +21,32 @@ from .slicing import gather
 
 Result = tuple[Tensor, Tensor | None]
 
-KEY_MULTIPLE = 128
+KEY_MULTIPLE = 128  # the keys in a tile of cuDNN's
 _ALL = Partition(None, None, [])
 
 
-def unmasked(query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions, is_causal: bool) -> Result:
-    """For a mask that is proven to need no tensor."""
-    if is_causal and not statically_known_true(key.shape[2] <= query.shape[2]):  # no row sees the later keys
-        count = sym_min(query.shape[2], key.shape[2])
-        key, value = key.narrow(2, 0, count), value.narrow(2, 0, count)
-    return _sdpa(query, key, value, None, is_causal, scoring), None
-
-
-def whole(request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> Result:
+def attend(request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> Result:
+    """Attends under the whole mask."""
     bias = biases.for_query_heads(sdpa_tensor(request, query.dtype), query.shape[1])
     if query.is_cuda and has_transform():  # under vmap, fused kernels need the mask to be mapped as well
         bias = bias + (query.new_zeros(()) + key.new_zeros(()) + value.new_zeros(()))
     distance = None
     if scoring.slopes is not None:
         distance = biases.distances(*request.geometry.positions(), acc_dtype(query.dtype))
-    return attend(request, query, key, value, bias, distance, scoring)
+    return _attend_with_bias(request.geometry, query, key, value, bias, distance, scoring)
 
 
-def on_keys(
+def attend_to_keys(
     request: Request, block: Block, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
 ) -> Result:
-    """Every row against the keys of one piece."""
+    """Attends with every row to the keys of one block."""
     if block.kind is PARTIAL and block.keys == (range(key.shape[2]),):
-        return whole(request, query, key, value, scoring)
+        return attend(request, query, key, value, scoring)
     key, value = gather(key, block.keys), gather(value, block.keys)
-    return on_block(request, _ALL, range(query.shape[2]), block, query, key, value, scoring)
+    return attend_to_block(request, _ALL, range(query.shape[2]), block, query, key, value, scoring)
 
 
-def on_block(
+def attend_to_block(
     request: Request,
     partition: Partition,
     rows: range,
@@ -63,19 +56,19 @@ def on_block(
     value: Tensor,
     scoring: ScoreOptions,
 ) -> Result:
-    """The tensors are already cut."""
+    """Attends on tensors that are already cut to the partition, the rows and the block."""
     if block.kind is not PARTIAL and scoring.suits_sdpa():
-        return unmasked(query, key, value, scoring, block.kind is CAUSAL)
+        return sdpa(query, key, value, None, scoring, is_causal=block.kind is CAUSAL), None
     bias = biases.mask_bias(request, partition, rows, block.keys, query.shape[1], query.dtype)
     distance = None
     if scoring.slopes is not None:
         positions = request.geometry.positions()
         distance = biases.distances_in(positions, partition, rows, block.keys, acc_dtype(query.dtype))
-    return attend(request, query, key, value, bias, distance, scoring)
+    return _attend_with_bias(request.geometry, query, key, value, bias, distance, scoring)
 
 
-def nothing(query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> Result:
-    """For a call without samples, heads, rows or keys. The zeros stay in the autograd graph."""
+def attend_to_nothing(query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> Result:
+    """Gives zeros for a call without samples, heads, rows or keys. They stay in the autograd graph."""
     zero = sum(tensor.narrow(2, 0, 0).sum() for tensor in (query, key, value))
     if scoring.slopes is not None:
         zero = zero + scoring.slopes.narrow(1, 0, 0).sum().to(query.dtype)
@@ -84,8 +77,8 @@ def nothing(query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) ->
     return with_sinks(output, lse, scoring.sinks)
 
 
-def attend(
-    request: Request,
+def _attend_with_bias(
+    geometry: Geometry,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -93,28 +86,22 @@ def attend(
     distance: Tensor | None,
     scoring: ScoreOptions,
 ) -> Result:
-    """It writes into `bias`."""
-    geometry = request.geometry
-    if geometry.device == CPU and geometry.mode is not ATEN_ONLY:
+    """Attends by SDPA, or by matmuls where that lacks a keyword. It writes into `bias`."""
+    if query.is_cpu and geometry.mode is not ATEN_ONLY:
         key, value = biases.without_unseen(key, bias), biases.without_unseen(value, bias)
     # What a row without keys gives depends on SDPA's backend, so it is opened and then zeroed.
     is_empty = biases.empty_rows(bias)
     bias = bias.masked_fill_(is_empty, 0)
     if scoring.suits_sdpa():
+        needs_grad, half = query.requires_grad or key.requires_grad or value.requires_grad, KEY_MULTIPLE // 2
         # cuDNN has been reported to give NaN gradients at these key counts.
-        needs_grad = query.requires_grad or key.requires_grad or value.requires_grad
-        if (
-            needs_grad
-            and geometry.device != CPU
-            and geometry.has_values()
-            and key.shape[2] % KEY_MULTIPLE == 64
-        ):
-            key, value = F.pad(key, (0, 0, 0, 64)), F.pad(value, (0, 0, 0, 64))
-            bias = F.pad(bias, (0, 64), value=float("-inf"))
-        return _sdpa(query, key, value, bias, False, scoring).masked_fill(is_empty, 0), None
+        if needs_grad and not query.is_cpu and geometry.has_values() and key.shape[2] % KEY_MULTIPLE == half:
+            key, value = F.pad(key, (0, 0, 0, half)), F.pad(value, (0, 0, 0, half))
+            bias = F.pad(bias, (0, half), value=float("-inf"))
+        return sdpa(query, key, value, bias, scoring).masked_fill(is_empty, 0), None
     if scoring.slopes is not None and distance is not None:
         bias = biases.with_alibi(bias.to(distance.dtype), scoring.slopes, distance)
-    scores = biased_scores(query, key, bias, scoring)[0]
+    scores, _ = biased_scores(query, key, bias, scoring)
     weights = scores.softmax(3)
     if scoring.dropout_p:
         weights = F.dropout(weights, scoring.dropout_p)
@@ -126,21 +113,28 @@ def attend(
     return output.to(query.dtype), lse
 
 
-def _sdpa(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scoring: ScoreOptions
+def sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    scoring: ScoreOptions,
+    *,
+    is_causal: bool = False,
 ) -> Tensor:
-    """SDPA, with its arguments in a form that a fused kernel takes and that copies no cache."""
+    """Calls SDPA, with its arguments in a form that a fused kernel takes and that copies no cache."""
     batch, heads, rows, _ = query.shape
+    if is_causal and not statically_known_true(key.shape[2] <= rows):  # no row sees the later keys
+        key, value = (each.narrow(2, 0, sym_min(rows, key.shape[2])) for each in (key, value))
     if key.shape[0] != batch:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
     if query.is_cuda and statically_known_true(batch > MAX_GRID_SIZE):
-        tensors = [each.expand(batch, -1, -1, -1).split(MAX_GRID_SIZE) for each in (query, key, value)]
-        of_bias = (
-            [None] * len(tensors[0]) if bias is None else bias.expand(batch, -1, -1, -1).split(MAX_GRID_SIZE)
-        )
-        return torch.cat(
-            [_sdpa(q, k, v, b, is_causal, scoring) for q, k, v, b in zip(*tensors, of_bias, strict=True)]
-        )
+        outputs = []
+        for first in range(0, batch, MAX_GRID_SIZE):
+            own = slice(first, first + MAX_GRID_SIZE)
+            own_bias = None if bias is None else bias.expand(batch, -1, -1, -1)[own]
+            outputs.append(sdpa(query[own], key[own], value[own], own_bias, scoring, is_causal=is_causal))
+        return torch.cat(outputs)
     if key.shape[1] == 1:
         key, value = key.expand(-1, heads, -1, -1), value.expand(-1, heads, -1, -1)
     groups, is_grouped, is_folded = heads // key.shape[1], False, False

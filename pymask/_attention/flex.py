@@ -23,27 +23,27 @@ _BLOCK = 128
 # Shared memory, counted in rows of one head: what torch's largest kernels need, and what a square tile with
 # two stages needs for each of its rows. Both leave room for the mask_mod, and are from Triton's layouts.
 _ROWS_FOR_DEFAULT_TILES, _ROWS_FOR_EACH_OF_A_TILE = 448, 6
-_MOST_COMPILES = 64  # for each script
+_MAX_COMPILES = 64  # for each script
 # Dynamo does not remember a failure, and would spend as long on each call to find it again. The key is all
 # that the compiler sees of a call.
 _failures: dict[object, str] = {}
 
 
-class Blocks(NamedTuple):
-    mask: Any
+class FlexMask(NamedTuple):
+    block_mask: Any
     script: str  # of its mask_mod
-    tables: tuple[Any, ...]
+    tables: tuple[Any, ...]  # what the script reads
     empty_rows: Tensor | None  # on the CPU, where compiled flex gives no log-sum-exp to tell them by
 
 
-def blocks_of(request: Request, heads: int) -> Blocks:
+def mask_for(request: Request, heads: int) -> FlexMask:
     from torch.nn.attention.flex_attention import BlockMask
 
     geometry, mask = request.geometry, to_block_mask(request, _BLOCK)
     empty_rows = (request.backend.row_runs(request, 0)[0] == 0)[..., None] if geometry.device == CPU else None
     script, tables = cast(Any, mask.mask_mod).args
     if geometry.heads == 1 or geometry.heads == heads:
-        return Blocks(mask, script, tables, empty_rows)
+        return FlexMask(mask, script, tables, empty_rows)
     # Flex counts heads as the query does.
     groups, of_key_head = heads // geometry.heads, mask.mask_mod
     lists: Any = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
@@ -58,18 +58,18 @@ def blocks_of(request: Request, heads: int) -> Blocks:
         seq_lengths=geometry.shape()[2:],
     )
     empty_rows = None if empty_rows is None else empty_rows.repeat_interleave(groups, dim=1)
-    return Blocks(mask, script, tables, empty_rows)
+    return FlexMask(mask, script, tables, empty_rows)
 
 
 def attend(
-    request: Request, blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
+    request: Request, blocks: FlexMask, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
 ) -> Result:
     batch = query.shape[0]
     if key.shape[0] != batch:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
     options = {
         "score_mod": _score_mod(request, query, scoring),
-        "block_mask": blocks.mask,
+        "block_mask": blocks.block_mask,
         "scale": scoring.scale,
         "enable_gqa": not statically_known_true(key.shape[1] == query.shape[1]),
         "kernel_options": _kernel_options(query, key, value),
@@ -120,11 +120,11 @@ def _smaller_tile(device: int, element_bytes: int, head_size: int) -> int:
     return 0 if rows >= _ROWS_FOR_DEFAULT_TILES else 1 << (side.bit_length() - 1)
 
 
-def _signature(blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> object:
+def _signature(blocks: FlexMask, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> object:
     """What decides whether a call compiles. None if it calls a function, whose captures decide too."""
     if not all(isinstance(table, Tensor) for table in blocks.tables):
         return None
-    tensors = query, key, value, scoring.slopes, blocks.mask.kv_indices, *blocks.tables
+    tensors = query, key, value, scoring.slopes, blocks.block_mask.kv_indices, *blocks.tables
     return (
         *(blocks.script, query.device, torch.is_grad_enabled()),
         *(scoring.softcap is None, scoring.wants_lse, scoring.sinks is None),
@@ -135,11 +135,11 @@ def _signature(blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scorin
     )
 
 
-def _compile_and_run(blocks: Blocks, signature: object, arguments: tuple[Any, ...]) -> Result:
+def _compile_and_run(blocks: FlexMask, signature: object, arguments: tuple[Any, ...]) -> Result:
     if signature in _failures:
         raise UnsupportedError(_failures[signature])
     try:
-        with _compat.compile_settings(_MOST_COMPILES):
+        with _compat.compile_settings(_MAX_COMPILES):
             result = _compiled(blocks.script, arguments[0].is_cpu)(*arguments)
     except _compat.compile_errors() as error:
         headline = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
@@ -153,7 +153,7 @@ def _compile_and_run(blocks: Blocks, signature: object, arguments: tuple[Any, ..
 
 
 def _score_mod(request: Request, query: Tensor, scoring: ScoreOptions) -> Callable[..., Tensor] | None:
-    """It captures only tensors, so that new values do not compile anew."""
+    """Soft-capping and ALiBi. It captures only tensors, so that new values do not compile anew."""
     if scoring.softcap is None and scoring.slopes is None:
         return None
     cap = slopes = None

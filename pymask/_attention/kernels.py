@@ -1,7 +1,7 @@
-"""The two ways to attend to one piece, and to get its share of the gradients.
+"""The two ways to attend to one block, and to get its share of the gradients.
 
-Given the output and log-sum-exp of the whole row, a piece's gradients are exact. So nothing of a
-piece has to be kept between the two passes.
+Given the output and log-sum-exp of the whole row, a block's gradients are exact. So nothing of a
+block has to be kept between the two passes.
 
 No result of a matmul or of the fused kernel is changed in place, here or by a caller. Selective
 checkpointing may have kept it, and does not always notice.
@@ -18,21 +18,33 @@ from .scoring import ScoreOptions, acc_dtype, biased_scores, by_key_head, produc
 
 
 class KernelArgs(NamedTuple):
+    """One block's tensors, each `[B, H, L, D]`."""
+
     query: Tensor
     key: Tensor
     value: Tensor
-    bias: Tensor | None
+    bias: Tensor | None  # it broadcasts against the scores
     is_causal: bool
-    seed: int  # of its dropout
+    seed: int  # of the block's dropout
 
 
 class BackwardArgs(NamedTuple):
-    """What the backward pass knows of whole rows. `lse` is finite."""
+    """What the backward pass knows of whole rows."""
 
     grad_output: Tensor
     output: Tensor
-    lse: Tensor
+    lse: Tensor  # a kernel gets 0 in place of -inf
     grad_lse: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """Each field is the gradient of the input of that name."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    slopes: Tensor | None = None
+    sinks: Tensor | None = None
 
 
 def can_fuse(query: Tensor, value: Tensor, scoring: ScoreOptions) -> bool:
@@ -45,8 +57,9 @@ def can_fuse(query: Tensor, value: Tensor, scoring: ScoreOptions) -> bool:
     )
 
 
-def _for_flash(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The kernel checks neither the last stride nor the batch."""
+def _for_flash(call: KernelArgs) -> tuple[Tensor, Tensor, Tensor]:
+    """The query, key and value as flash needs them. It checks neither the last stride nor the batch."""
+    query, key, value = call.query, call.key, call.value
     if not query.stride(3) == key.stride(3) == value.stride(3) == 1:
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     batch = query.shape[0]
@@ -55,39 +68,26 @@ def _for_flash(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
     return query, key, value
 
 
-def flash(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    """A row without keys gives zeros, but its log-sum-exp is not to be trusted."""
+def flash_forward(call: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tensor]:
+    """The output and log-sum-exp. A row without keys gives zeros, and a log-sum-exp that means nothing."""
     results: tuple[Tensor, Tensor] = _compat.cpu_flash(
-        *_for_flash(query, key, value), 0.0, is_causal, attn_mask=bias, scale=scale
+        *_for_flash(call), is_causal=call.is_causal, attn_mask=call.bias, scale=scoring.scale
     )
     return results
 
 
-def fused_forward(call: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tensor]:
-    return flash(call.query, call.key, call.value, call.bias, call.is_causal, scoring.scale)
-
-
-def fused_backward(
-    call: KernelArgs, scoring: ScoreOptions, saved: BackwardArgs
-) -> tuple[Tensor, Tensor, Tensor]:
-    grad_output, output, lse, _ = saved
-    gradients: tuple[Tensor, Tensor, Tensor] = _compat.cpu_flash_backward(
-        grad_output if grad_output.stride(3) == 1 else grad_output.contiguous(),
-        *_for_flash(call.query, call.key, call.value),
-        output if output.stride(3) == 1 else output.contiguous(),
-        lse,
-        0.0,
-        call.is_causal,
-        attn_mask=call.bias,
-        scale=scoring.scale,
+def flash_backward(call: KernelArgs, scoring: ScoreOptions, saved: BackwardArgs) -> Gradients:
+    grad_output, output = (
+        each if each.stride(3) == 1 else each.contiguous() for each in (saved.grad_output, saved.output)
     )
-    return gradients
+    options = {"dropout_p": 0.0, "is_causal": call.is_causal, "attn_mask": call.bias, "scale": scoring.scale}
+    return Gradients(
+        *_compat.cpu_flash_backward(grad_output, *_for_flash(call), output, saved.lse, **options)
+    )
 
 
-def _scores(call: KernelArgs, scoring: ScoreOptions, is_final: bool) -> tuple[Tensor, Tensor | None]:
-    scores, squashed = biased_scores(call.query, call.key, call.bias, scoring, is_final)
+def _scores(call: KernelArgs, scoring: ScoreOptions, *, is_final: bool) -> tuple[Tensor, Tensor | None]:
+    scores, squashed = biased_scores(call.query, call.key, call.bias, scoring, is_final=is_final)
     if call.is_causal:
         scores += scores.new_full(scores.shape[2:], -math.inf).triu_(1)
     return scores, squashed
@@ -105,8 +105,8 @@ def _kept(like: Tensor, dropout_p: float, seed: int) -> Tensor:
     return draws.ge_(dropout_p).mul_(1 / (1 - dropout_p) if dropout_p < 1 else 0)
 
 
-def plain_forward(call: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tensor]:
-    """Its output has the type of the scores."""
+def math_forward(call: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tensor]:
+    """The output, in the type of the scores, and the log-sum-exp."""
     scores, _ = _scores(call, scoring, is_final=True)
     top = scores.amax(3, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
     weights = _to_weights(scores, top)
@@ -118,12 +118,12 @@ def plain_forward(call: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tens
     return output, total.log_().add_(top).squeeze(3)
 
 
-def plain_backward(
-    call: KernelArgs, scoring: ScoreOptions, saved: BackwardArgs
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Also gives the gradient of the bias. Autograd can differentiate all of this again."""
+def math_backward(call: KernelArgs, scoring: ScoreOptions, saved: BackwardArgs) -> tuple[Gradients, Tensor]:
+    """The gradients, and that of the bias. Autograd can differentiate all of this again."""
     dtype = acc_dtype(call.query.dtype)
-    query, key, value, grad_output = (tensor.to(dtype) for tensor in (*call[:3], saved.grad_output))
+    query, key, value, grad_output = (
+        tensor.to(dtype) for tensor in (call.query, call.key, call.value, saved.grad_output)
+    )
     scores, squashed = _scores(call, scoring, is_final=False)
     weights = used = _to_weights(scores, saved.lse[..., None])
     grad_weights = products(grad_output, value)
@@ -137,9 +137,6 @@ def plain_backward(
     if squashed is not None:
         grad_scores = torch.addcmul(grad_bias, grad_bias * squashed, squashed, value=-1)
     scale = scoring.scale_for(query)
-    return (
-        weighted(grad_scores, key) * scale,
-        by_key_head(grad_scores, key).mT @ by_key_head(query * scale, key),
-        by_key_head(used, key).mT @ by_key_head(grad_output, key),
-        grad_bias,
-    )
+    grad_key = by_key_head(grad_scores, key).mT @ by_key_head(query * scale, key)
+    grad_value = by_key_head(used, key).mT @ by_key_head(grad_output, key)
+    return Gradients(weighted(grad_scores, key) * scale, grad_key, grad_value), grad_bias

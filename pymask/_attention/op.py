@@ -5,31 +5,33 @@ Both save the inputs, the output and its log-sum-exp, and nothing else that grow
 """
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._backends import native
-from .._backends.ops import PLACED_PROGRAM
+from .._backends.ops import PROGRAM_SCHEMA
 from .._backends.request import Request
 from .._core.geometry import START
 from . import tiles
 from .kernels import BackwardArgs
-from .plan import Kernel, Plan, plan
+from .plan import Plan
+from .planner import plan
 from .scoring import ScoreOptions, acc_dtype
 from .slicing import new_like
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Autocast would narrow the scores."""
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Turns autocast off, since it would narrow the scores."""
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
 
 
-def new_seed(scoring: ScoreOptions) -> Tensor | None:
-    """It comes from torch's own generator, so that checkpointing draws it again."""
+def _new_seed(scoring: ScoreOptions) -> Tensor | None:
+    """Draws dropout's seed from torch's own generator, so that checkpointing draws it again."""
     return torch.randint(2**62, (), device="cpu") if scoring.dropout_p else None
 
 
@@ -44,76 +46,102 @@ def eager(
     key: Tensor,
     value: Tensor,
     scoring: ScoreOptions,
-    records: bool,
+    *,
+    needs_grad: bool,
 ) -> tuple[Tensor, Tensor]:
-    seed = _number(new_seed(scoring))
-    if not records:
-        return tiles.forward(request, planned, query, key, value, scoring, seed, scoring.wants_lse)
-    rest = scoring._replace(slopes=None, sinks=None)
-    results: tuple[Tensor, Tensor] = _Tiled.apply(  # type: ignore[no-untyped-call]
-        query, key, value, scoring.slopes, scoring.sinks, (request, planned, rest, seed)
+    seed = _number(_new_seed(scoring))
+
+    def run(
+        query: Tensor, key: Tensor, value: Tensor, slopes: Tensor | None, sinks: Tensor | None
+    ) -> tiles.TiledAttention:
+        return tiles.TiledAttention(
+            request, planned, query, key, value, options._replace(slopes=slopes, sinks=sinks), seed
+        )
+
+    # Autograd must be the only one to keep the tensors.
+    options, tensors = (
+        scoring._replace(slopes=None, sinks=None),
+        (query, key, value, scoring.slopes, scoring.sinks),
     )
+    if not needs_grad:
+        return run(*tensors).forward(needs_lse=scoring.wants_lse)
+    results: tuple[Tensor, Tensor] = _Function.apply(run, *tensors)  # type: ignore[no-untyped-call]
     return results
 
 
-class _Tiled(torch.autograd.Function):
+class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        query, key, value, slopes, sinks, ctx.settings = arguments
-        request, planned, scoring, seed = ctx.settings
-        scoring = scoring._replace(slopes=slopes, sinks=sinks)
-        output, lse = tiles.forward(request, planned, query, key, value, scoring, seed, True)
+    def forward(ctx: Any, run: Callable[..., tiles.TiledAttention], *tensors: Any) -> tuple[Tensor, Tensor]:
+        output, lse = run(*tensors).forward(needs_lse=True)
         output, lse = output.detach(), lse.detach()  # autograd would forbid changing a view in place
-        ctx.save_for_backward(query, key, value, slopes, sinks, output, lse)
+        ctx.run = run
+        ctx.save_for_backward(output, lse, *tensors)
         ctx.set_materialize_grads(False)
         return output, lse
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        query, key, value, slopes, sinks, output, lse = ctx.saved_tensors
-        request, planned, scoring, seed = ctx.settings
+        output, lse, *tensors = ctx.saved_tensors
+        *_, needs_slopes, _ = ctx.needs_input_grad
         saved = BackwardArgs(
             torch.zeros_like(output) if grad_output is None else grad_output, output, lse, grad_lse
         )
-        scoring = scoring._replace(slopes=slopes, sinks=sinks)
-        with without_autocast(query.device):
-            gradients = tiles.backward(
-                request, planned, query, key, value, scoring, seed, saved, ctx.needs_input_grad[3]
-            )
-        return *gradients, None
+        with _without_autocast(output.device):
+            return None, *ctx.run(*tensors).backward(saved, needs_slopes=needs_slopes)
+
+
+class _OpArgs(NamedTuple):
+    """The op's arguments, in the order of _INPUTS."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    slopes: Tensor | None
+    sinks: Tensor | None
+    seed: Tensor | None  # of the dropout
+    tensors: list[Tensor]  # this and the next four are the mask's native.ProgramArgs
+    code: list[int]
+    geometry: list[int]
+    row_places: Tensor | None
+    column_places: Tensor | None
+    mask_batch: int
+    mask_heads: int
+    scale: float | None
+    dropout_p: float
+    softcap: float | None
+    wants_lse: bool
+
+    def run(self) -> tiles.TiledAttention:
+        """Rebuilds the request, and plans."""
+        query, mask = (
+            self.query,
+            native.ProgramArgs(*(getattr(self, name) for name in native.ProgramArgs._fields)),
+        )
+        shape = self.mask_batch, self.mask_heads, query.shape[2], self.key.shape[2]
+        request = native.request_from(mask, shape, query.device)
+        scoring = ScoreOptions(
+            self.scale, self.dropout_p, self.softcap, self.slopes, self.sinks, self.wants_lse
+        )
+        kernel = tiles.kernel_for(query, self.value, scoring, needs_grad=True)
+        planned = plan(request, query.shape[0], query.shape[1], query.shape[3], kernel)
+        return tiles.TiledAttention(
+            request, planned, query, self.key, self.value, scoring, _number(self.seed)
+        )
+
+
+_SINGLE_TENSORS = ("query", "key", "value", "slopes", "sinks", "seed", "row_places", "column_places")
 
 
 def traced(
     request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
 ) -> tuple[Tensor, Tensor]:
-    geometry = request.geometry
     results: tuple[Tensor, Tensor] = _attention(
-        query,
-        key,
-        value,
-        scoring.slopes,
-        scoring.sinks,
-        new_seed(scoring),
-        *native.placed(request, START),
-        geometry.batch,
-        geometry.heads,
-        scoring.scale,
-        scoring.dropout_p,
-        scoring.softcap,
-        scoring.wants_lse,
+        *(query, key, value, scoring.slopes, scoring.sinks, _new_seed(scoring)),
+        *native.program_args(request, START),
+        *(request.geometry.batch, request.geometry.heads),
+        *(scoring.scale, scoring.dropout_p, scoring.softcap, scoring.wants_lse),
     )
     return results
-
-
-def _unpacked(arguments: tuple[Any, ...]) -> tuple[Request, Plan, Tensor, Tensor, Tensor, ScoreOptions, int]:
-    query, key, value, slopes, sinks, seed, *placed, samples, heads, scale, dropout_p, softcap, wants_lse = (
-        arguments
-    )
-    request = native.restored(tuple(placed), (samples, heads, query.shape[2], key.shape[2]), query.device)
-    scoring = ScoreOptions(scale, dropout_p, softcap, slopes, sinks, wants_lse)
-    kernel: Kernel = tiles.kernel_for(query, value, scoring, records=True)
-    planned = plan(request, query.shape[0], query.shape[1], query.shape[3], kernel)
-    return request, planned, query, key, value, scoring, _number(seed)
 
 
 def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
@@ -122,58 +150,79 @@ def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor if tensor.stride() == promised.stride() else promised.copy_(tensor)
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    query = arguments[0]
-    with without_autocast(query.device), torch.no_grad():
-        output, lse = tiles.forward(*_unpacked(arguments), True)
-        return _laid_out(output, query), lse.clone(memory_format=torch.contiguous_format)
+def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+    args = _OpArgs(*inputs)
+    with _without_autocast(args.query.device), torch.no_grad():
+        output, lse = args.run().forward(needs_lse=True)
+        return _laid_out(output, args.query), lse.clone(memory_format=torch.contiguous_format)
 
 
 def _fake_forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return new_like(query, value.shape[3]), query.new_empty(query.shape[:3], dtype=acc_dtype(query.dtype))
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
-    saved, needs_slopes, inputs = BackwardArgs(*arguments[:4]), arguments[4], arguments[5:]
-    with without_autocast(inputs[0].device), torch.no_grad():
-        gradients = tiles.backward(*_unpacked(inputs), saved, needs_slopes)
-        return [
-            *(_laid_out(gradient, like) for gradient, like in zip(gradients[:3], inputs, strict=False)),
-            *(gradient.contiguous() for gradient in gradients[3:] if gradient is not None),
-        ]
+def _backward(
+    grad_output: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    grad_lse: Tensor | None,
+    needs_slopes: bool,
+    *inputs: Any,
+) -> list[Tensor]:
+    """The gradients of the query, key and value, and then those of the slopes and sinks that have one."""
+    args = _OpArgs(*inputs)
+    with _without_autocast(output.device), torch.no_grad():
+        found = args.run().backward(
+            BackwardArgs(grad_output, output, lse, grad_lse), needs_slopes=needs_slopes
+        )
+        large = (
+            _laid_out(found.query, args.query),
+            _laid_out(found.key, args.key),
+            _laid_out(found.value, args.value),
+        )
+        return [*large, *(each.contiguous() for each in (found.slopes, found.sinks) if each is not None)]
 
 
-def _fake_backward(*arguments: Any) -> list[Tensor]:
-    needs_slopes, query, key, value, slopes, sinks = arguments[4:10]
-    small = [tensor for tensor in (slopes if needs_slopes else None, sinks) if tensor is not None]
-    return [new_like(like, like.shape[3]) for like in (query, key, value)] + [
-        tensor.new_empty(tensor.shape) for tensor in small
-    ]
+def _fake_backward(
+    grad_output: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    grad_lse: Tensor | None,
+    needs_slopes: bool,
+    *inputs: Any,
+) -> list[Tensor]:
+    args = _OpArgs(*inputs)
+    small = [each for each in (args.slopes if needs_slopes else None, args.sinks) if each is not None]
+    large = [new_like(like, like.shape[3]) for like in (args.query, args.key, args.value)]
+    return large + [each.new_empty(each.shape) for each in small]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    tensors, ctx.code, ctx.geometry, row_places, column_places = inputs[6:11]
-    ctx.settings = inputs[11:]
-    ctx.save_for_backward(*output, *inputs[:6], row_places, column_places, *tensors)
+    args = _OpArgs(*inputs)
+    ctx.others = {
+        name: value for name, value in args._asdict().items() if name not in (*_SINGLE_TENSORS, "tensors")
+    }
+    ctx.save_for_backward(*output, *(getattr(args, name) for name in _SINGLE_TENSORS), *args.tensors)
 
 
 def _differentiate(ctx: Any, grad_output: Tensor, grad_lse: Tensor) -> tuple[Any, ...]:
-    output, lse, *saved = ctx.saved_tensors
-    tensors, sinks, wants_lse = saved[8:], saved[4], ctx.settings[-1]
-    inputs = (*saved[:6], tensors, ctx.code, ctx.geometry, *saved[6:8], *ctx.settings)
-    needs_slopes = ctx.needs_input_grad[3]
+    saved = iter(ctx.saved_tensors)
+    output, lse = next(saved), next(saved)
+    args = _OpArgs(**{name: next(saved) for name in _SINGLE_TENSORS}, tensors=list(saved), **ctx.others)
+    needs_slopes = ctx.needs_input_grad[_OpArgs._fields.index("slopes")]
     found = _attention_backward(
-        grad_output, output, lse, grad_lse if wants_lse else None, needs_slopes, *inputs
+        grad_output, output, lse, grad_lse if args.wants_lse else None, needs_slopes, *args
     )
-    small = found[3] if needs_slopes else None, None if sinks is None else found[-1]
-    return *found[:3], *small, None, [None] * len(tensors), *[None] * (len(inputs) - 7)
+    names = ["query", "key", "value", *["slopes"] * needs_slopes, *["sinks"] * (args.sinks is not None)]
+    gradients = dict(zip(names, found, strict=True), tensors=[None] * len(args.tensors))
+    return tuple(gradients.get(name) for name in _OpArgs._fields)
 
 
 _INPUTS = (
-    f"Tensor query, Tensor key, Tensor value, Tensor? slopes, Tensor? sinks, Tensor? seed, {PLACED_PROGRAM}, "
-    "SymInt samples, SymInt heads, float? scale, float dropout_p, float? softcap, bool wants_lse"
+    f"Tensor query, Tensor key, Tensor value, Tensor? slopes, Tensor? sinks, Tensor? seed, {PROGRAM_SCHEMA}, "
+    "SymInt mask_batch, SymInt mask_heads, float? scale, float dropout_p, float? softcap, bool wants_lse"
 )
-_UPSTREAM = "Tensor grad_output, Tensor output, Tensor lse, Tensor? grad_lse, bool needs_slopes"
+_BACKWARD_INPUTS = "Tensor grad_output, Tensor output, Tensor lse, Tensor? grad_lse, bool needs_slopes"
 _library = torch.library.Library("pymask", "FRAGMENT")
 
 
@@ -189,6 +238,6 @@ def _register(name: str, schema: str, kernel: Any, fake: Any) -> Any:
 
 _attention = _register("attention", f"({_INPUTS}) -> (Tensor, Tensor)", _forward, _fake_forward)
 _attention_backward = _register(
-    "attention_backward", f"({_UPSTREAM}, {_INPUTS}) -> Tensor[]", _backward, _fake_backward
+    "attention_backward", f"({_BACKWARD_INPUTS}, {_INPUTS}) -> Tensor[]", _backward, _fake_backward
 )
 torch.library.register_autograd("pymask::attention", _differentiate, setup_context=_save, lib=_library)

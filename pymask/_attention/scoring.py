@@ -12,11 +12,13 @@ _MAX_COPIED = 2**24  # elements of keys or values
 
 
 class ScoreOptions(NamedTuple):
+    """The keywords of `attention` that change its result."""
+
     scale: float | None = None
     dropout_p: float = 0.0
     softcap: float | None = None
-    slopes: Tensor | None = None  # [1 or B, H]
-    sinks: Tensor | None = None  # [H]
+    slopes: Tensor | None = None  # ALiBi's, [1 or B, H]
+    sinks: Tensor | None = None  # the sink logits, [H]
     wants_lse: bool = False
 
     def suits_sdpa(self) -> bool:
@@ -41,14 +43,14 @@ def by_key_head(per_query_head: Tensor, key: Tensor) -> Tensor:
 
 
 def products(per_row: Tensor, per_key: Tensor) -> Tensor:
-    """`[B, H, Q, D]` and `[B, key heads, K, D]` give `[B, H, Q, K]`."""
+    """Dot products: `[B, H, Q, D]` and `[B, key heads, K, D]` give `[B, H, Q, K]`."""
     rows = by_key_head(per_row, per_key)
     parts = [rows @ partition.to(rows.dtype).mT for partition in _in_parts(per_key, per_key, 2)]
     return (parts[0] if len(parts) == 1 else torch.cat(parts, 3)).view(*per_row.shape[:3], per_key.shape[2])
 
 
 def weighted(weights: Tensor, per_key: Tensor) -> Tensor:
-    """`[B, H, Q, K]` and `[B, key heads, K, D]` give `[B, H, Q, D]`."""
+    """Weighted sums: `[B, H, Q, K]` and `[B, key heads, K, D]` give `[B, H, Q, D]`."""
     pairs = zip(
         _in_parts(by_key_head(weights, per_key), per_key, 3), _in_parts(per_key, per_key, 2), strict=True
     )
@@ -64,7 +66,7 @@ def _in_parts(tensor: Tensor, per_key: Tensor, dim: int) -> tuple[Tensor, ...]:
 
 
 def biased_scores(
-    query: Tensor, key: Tensor, bias: Tensor | None, scoring: ScoreOptions, is_final: bool = False
+    query: Tensor, key: Tensor, bias: Tensor | None, scoring: ScoreOptions, *, is_final: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The scores, in a tensor that may be changed, and their tanh under soft-capping.
 
@@ -84,7 +86,7 @@ def biased_scores(
 
 
 def with_sinks(
-    output: Tensor, lse: Tensor, sinks: Tensor | None, in_place: bool = False
+    output: Tensor, lse: Tensor, sinks: Tensor | None, *, in_place: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Adds the sink logits to each row's denominator. Rows without keys get finite gradients."""
     if sinks is None:

@@ -1,4 +1,4 @@
-"""Runs a plan as a chain of dense calls under ordinary autograd.
+"""Runs a plan as one dense call for each tile, under ordinary autograd.
 
 That serves torch.func, which cannot look into an op, and a GPU, whose fused kernels give no
 log-sum-exp through any public call.
@@ -30,7 +30,7 @@ def attend(
     scoring: ScoreOptions,
     recomputes: bool,
 ) -> Result:
-    """With `recomputes`, the backward pass builds each tile's bias again, and none is kept."""
+    """Runs the plan. With `recomputes`, the backward pass builds each tile's bias again, and none is kept."""
     if len(plan) == 1:
         return _joined(_tiles(request, plan[0], query, key, value, scoring, recomputes), 2, query)
     samples = zip(*(each.expand(len(plan), -1, -1, -1).split(1) for each in (query, key, value)), strict=True)
@@ -42,7 +42,7 @@ def attend(
 
 
 def padded_count(keys: int) -> int:
-    """cuDNN builds a plan for each new shape, so there are two counts for each doubling."""
+    """Rounds up to one of two counts for each doubling, since cuDNN builds a plan for each new shape."""
     blocks = ceil_div(keys, KEY_MULTIPLE)
     step = 1 << max(0, blocks.bit_length() - 2)
     return ceil_div(blocks, step) * step * KEY_MULTIPLE
@@ -75,7 +75,7 @@ def _tiles(
         if not key.is_cpu:
             block = _widened(block, key.shape[2])
         tensors = queries, keys.take(block.keys), values.take(block.keys)
-        call = functools.partial(dense.on_block, request, partition, rows, block, scoring=scoring)
+        call = functools.partial(dense.attend_to_block, request, partition, rows, block, scoring=scoring)
         if recomputes:
             yield checkpoint(call, *tensors, use_reentrant=False, preserve_rng_state=scoring.dropout_p > 0)
         else:
@@ -83,11 +83,11 @@ def _tiles(
 
 
 def _joined(results: Iterator[Result], dim: int, query: Tensor) -> Result:
-    """Follows the query's memory layout, as SDPA does."""
+    """Concatenates the results, in the query's memory layout as SDPA's output is."""
     first, first_lse = next(results)
     if first.shape[dim] == query.shape[dim]:
         return first, first_lse
-    # Without autograd nothing keeps the pieces, so each is copied at once and its memory used again.
+    # Without autograd nothing keeps the results, so each is copied at once and its memory used again.
     whole = None if first.requires_grad else new_like(query, first.shape[3])
     rows_dim = 1 if query.stride(1) < query.stride(2) else 2
     outputs, lses, done = [], [], 0

@@ -17,9 +17,9 @@ _PRIME = 2**31 - 1
 
 @dataclass(slots=True)
 class CheckedRequest(Request):
-    """It calls a function anew for each piece. What that reads cannot be copied, so a change is an error."""
+    """A request that calls a function anew for each block, and raises if the result has changed."""
 
-    checksums: dict[object, Tensor] = field(default_factory=dict)
+    checksums: dict[object, Tensor] = field(default_factory=dict)  # of each block's first bias
 
     def check(self, block: object, bias: Tensor) -> None:
         checksum = _checksum(bias == 0)
@@ -36,10 +36,11 @@ def snapshot(request: Request) -> Request:
     copied = request.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
     if request.backend is not native or not request.geometry.has_values() or not _calls_function(request):
         return copied
-    return Request(copied.formula, copied.geometry, native, _with_copies(request.lowered()))
+    return Request(copied.formula, copied.geometry, native, lowering=_with_copies(request.lowered()))
 
 
 def for_backward(request: Request) -> Request:
+    """A snapshot that notices a change in what it could not copy."""
     copied = snapshot(request)
     if request.backend is native or not _calls_function(request):
         return copied

@@ -12,20 +12,22 @@ from torch import Tensor
 from .._backends.request import Request
 from .._core.checks import MAX_LENGTH
 from .._core.expression import factors
-from .._core.primitives import Band, KeyBelow, KeyFlag, SameSegment
-from .._outputs.varlen import tightest, varlen_of
+from .._outputs.rows import count as count_keys
+from .._outputs.varlen import varlen_of, varlen_terms
 from .choice import MAX_GRID_SIZE, MaskKind, UnsupportedError
-from .dense import Result
+from .dense import Result, has_cuda_flash
 from .scoring import ScoreOptions
 
 _SPARE_ROWS = 128
 
 
 class Sequences(NamedTuple):
-    indices: Tensor | None  # of the real tokens. None if all are real
+    """The fields of a Varlen."""
+
+    indices: Tensor | None  # None if every token is real
     cu_seqlens: Tensor
-    longest: int
-    window: tuple[int, int]
+    max_seqlen: int
+    window_size: tuple[int, int]
 
 
 @functools.cache
@@ -42,67 +44,53 @@ def kernel() -> Callable[..., Tensor] | None:
     return functools.partial(function, enable_gqa=True) if "enable_gqa" in parameters else function
 
 
+def is_available(device: torch.device) -> bool:
+    return torch.version.hip is None and has_cuda_flash(device.index) and kernel() is not None
+
+
 def kind_of(request: Request) -> MaskKind:
-    geometry = request.geometry
-    rows, columns = geometry.rows, geometry.columns
+    geometry, rows, columns = request.geometry, request.geometry.rows, request.geometry.columns
     is_square = geometry.has_int_offsets() and (rows.length, rows.offset) == (columns.length, columns.offset)
-    if not is_square or geometry.heads != 1:
-        return MaskKind.OTHER
-    forms = {_form_of_factor(test) for test in factors(request.lowered())}
-    if forms <= {MaskKind.BAND}:
+    terms = varlen_terms(request.lowered()) if is_square and geometry.heads == 1 else None
+    if terms is not None and len(terms.bands) == len(factors(request.lowered())):
         return MaskKind.BAND
-    if MaskKind.OTHER in forms or rows.offset != 0:
+    if terms is None or rows.offset != 0:
         return MaskKind.OTHER
-    return MaskKind.PADDED if MaskKind.PADDED in forms else MaskKind.DOCUMENTS
-
-
-def _form_of_factor(test: object) -> MaskKind:
-    if isinstance(test, Band) and test.on_positions():
-        return MaskKind.BAND
-    if isinstance(test, SameSegment) or (isinstance(test, Band) and test.shared_ids() is not None):
-        return MaskKind.DOCUMENTS
-    return MaskKind.PADDED if isinstance(test, (KeyFlag, KeyBelow)) and test.is_padding else MaskKind.OTHER
+    return MaskKind.PADDED if terms.key_flags or terms.key_limits or terms.query_flags else MaskKind.DOCUMENTS
 
 
 def sequences_of(request: Request, batch: int) -> Sequences | str:
     """The sequences, or why the kernel cannot serve them. Only a band needs no sync."""
-    try:
-        sequences = _sequences_of(request, batch)
-    except UnsupportedError as error:
-        return str(error)
-    count = len(sequences.cu_seqlens) - 1
-    return sequences if count <= MAX_GRID_SIZE else f"it takes at most {MAX_GRID_SIZE} sequences, got {count}"
-
-
-def suits_backward(sequences: Sequences, tokens: int) -> bool:
-    """Whether the backward pass's scratch stays small. It has spare rows for each sequence."""
-    return (len(sequences.cu_seqlens) - 1) * _SPARE_ROWS <= 2 * tokens
-
-
-def _sequences_of(request: Request, batch: int) -> Sequences:
-    length = request.geometry.rows.length
+    length, terms = request.geometry.rows.length, varlen_terms(request.lowered())
     if batch * length > MAX_LENGTH:
-        raise UnsupportedError("its boundaries are int32")
-    if kind_of(request) is MaskKind.BAND:
-        bands = [test for test in factors(request.lowered()) if isinstance(test, Band)]
-        window = tightest([band.left for band in bands]), tightest([band.right for band in bands])
+        return "its boundaries are int32"
+    if terms is not None and kind_of(request) is MaskKind.BAND:
         boundaries = torch.arange(batch + 1, dtype=torch.int32, device=request.geometry.device) * length
-        return Sequences(None, boundaries, length, window)
-    try:
-        indices, *rest = varlen_of(request, batch)
-    except ValueError as error:
-        raise UnsupportedError(str(error)) from None
-    if len(indices) == batch * length:
-        return Sequences(None, *rest)  # type: ignore[arg-type]
+        sequences = Sequences(None, boundaries, length, terms.window_size())
+    else:
+        try:
+            sequences = Sequences(*varlen_of(request, batch))
+        except ValueError as error:
+            return str(error)
+    if (count := len(sequences.cu_seqlens) - 1) > MAX_GRID_SIZE:
+        return f"it takes at most {MAX_GRID_SIZE} sequences, got {count}"
+    if sequences.indices is None or len(sequences.indices) == batch * length:
+        return sequences._replace(indices=None)
     # Every real token sees itself, so any further row with a key is one that varlen would drop.
-    counts = request.backend.row_runs(request, 0)[0]
-    if len(indices) == 0 or int(counts.expand(batch, -1, -1).count_nonzero()) != len(indices):
-        raise UnsupportedError("it drops padding tokens, and here they see keys or are all that there is")
-    return Sequences(indices, *rest)  # type: ignore[arg-type]
+    rows_with_keys = int(count_keys(request).expand(batch, -1, -1).count_nonzero())
+    if count == 0 or rows_with_keys != len(sequences.indices):
+        return "it drops padding tokens, and here they see keys or are all that there is"
+    return sequences
+
+
+def check_backward(sequences: Sequences, tokens: int) -> None:
+    """Raises if the backward pass's scratch would be far too large. It has spare rows for each sequence."""
+    if (len(sequences.cu_seqlens) - 1) * _SPARE_ROWS > 2 * tokens:
+        raise UnsupportedError("its sequences are too short")
 
 
 def attend(sequences: Sequences, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> Result:
-    function, (indices, boundaries, longest, window) = kernel(), sequences
+    function, (indices, boundaries, max_seqlen, window) = kernel(), sequences
     assert function is not None
     batch, heads, length, size = query.shape
 
@@ -112,7 +100,7 @@ def attend(sequences: Sequences, query: Tensor, key: Tensor, value: Tensor, scor
 
     output = function(
         *map(packed, (query, key, value)),
-        *(boundaries, boundaries, longest, longest),
+        *(boundaries, boundaries, max_seqlen, max_seqlen),
         scale=scoring.scale,
         window_size=window,
     )

@@ -1,23 +1,28 @@
 """The outputs from the kernels, which run the lowered program."""
 
 import sys
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core.checks import INTEGERS
-from .._core.expression import AllOf
 from .._core.geometry import START, Axis, Geometry, Origin
-from .._core.operands import KV_INDICES, Q_INDICES, Operand, Role
-from .._core.pattern import Formula
+from .._core.operands import KV_INDICES, Q_INDICES, Operand
 from .._core.program import Program, head_choices
 from .._core.tracing import EAGER
 from . import extension, ops
 from .request import Request, Shape
 
-Placed = tuple[list[Tensor], list[int], list[int], Tensor | None, Tensor | None]
-# Stands for the formula of a request that has only its program.
-RESTORED: Formula = AllOf(())
+
+class ProgramArgs(NamedTuple):
+    """A request as the ops take it, in the order of ops.PROGRAM_SCHEMA."""
+
+    tensors: list[Tensor]
+    code: list[int]
+    geometry: list[int]  # the origin's sample and head, then each axis's origin, offset and placing
+    row_places: Tensor | None
+    column_places: Tensor | None
 
 
 def rank_tree(parents: Tensor) -> Tensor:
@@ -27,12 +32,10 @@ def rank_tree(parents: Tensor) -> Tensor:
     return ranks
 
 
-def placed(request: Request, origin: Origin) -> Placed:
-    """The arguments that ops.PLACED_PROGRAM names."""
-    geometry, program = request.geometry, request.program()
-    rows, columns = geometry.rows, geometry.columns
+def program_args(request: Request, origin: Origin) -> ProgramArgs:
+    rows, columns, program = request.geometry.rows, request.geometry.columns, request.program()
     sample, head, row, column = origin
-    return (
+    return ProgramArgs(
         program.tensors,
         program.code,
         [sample, head, row, rows.offset, rows.placing, column, columns.offset, columns.placing],
@@ -41,17 +44,15 @@ def placed(request: Request, origin: Origin) -> Placed:
     )
 
 
-def restored(arguments: Placed, shape: Shape, device: torch.device) -> Request:
-    """Undoes `placed` inside an op. The request has only its program, so only the kernels can read it."""
-    tensors, code, numbers, row_places, column_places = arguments
-
-    def axis(length: int, offset: int, placing: int, places: Tensor | None, role: Role) -> Axis:
-        return Axis(length, offset, placing, None if places is None else Operand(role, places))
-
-    rows = axis(shape[2], numbers[3], numbers[4], row_places, Q_INDICES)
-    columns = axis(shape[3], numbers[6], numbers[7], column_places, KV_INDICES)
-    geometry = Geometry(shape[0], shape[1], rows, columns, device, EAGER)
-    return Request(RESTORED, geometry, sys.modules[__name__], _program=Program(tensors, code))
+def request_from(args: ProgramArgs, shape: Shape, device: torch.device) -> Request:
+    """Undoes `program_args` inside an op."""
+    batch, heads, q_len, kv_len = shape
+    _, _, _, q_offset, q_placing, _, kv_offset, kv_placing = args.geometry
+    rows, columns = Axis(q_len, q_offset, q_placing), Axis(kv_len, kv_offset, kv_placing)
+    rows.places = None if args.row_places is None else Operand(Q_INDICES, args.row_places)
+    columns.places = None if args.column_places is None else Operand(KV_INDICES, args.column_places)
+    geometry = Geometry(batch, heads, rows, columns, device, EAGER)
+    return Request(Program(args.tensors, args.code), geometry, sys.modules[__name__])
 
 
 def dense(
@@ -69,17 +70,17 @@ def dense(
     elif is_eager:
         torch.autograd.graph.increment_version(out)  # as the op would
     (ops.dense_kernel if is_eager else ops.dense)(
-        out, *placed(request, origin), hidden, unmask_empty_rows, is_new
+        out, *program_args(request, origin), hidden, unmask_empty_rows, is_new
     )
     return out
 
 
 def tile_states(request: Request, states: Tensor, origin: Origin, rows: int, columns: int) -> None:
-    """Planes that must be alike are worked out once."""
+    """Fills `states`. Planes that must be alike are worked out once."""
     lengths, (samples, heads) = request.geometry.shape()[2:], states.shape[:2]
     if not request.geometry.has_values() or samples * heads == 1:
         return tile_part(request, states, origin, *lengths, rows, columns)
-    tensors, code, _, *places = placed(request, origin)
+    tensors, code, _, *places = program_args(request, origin)
     shapes = [tensor.shape for tensor in (*tensors, *places) if tensor is not None]
     distinct_samples = samples if any(shape[:1] == (samples,) for shape in shapes) else 1
     choices = head_choices(code)
@@ -96,7 +97,7 @@ def tile_states(request: Request, states: Tensor, origin: Origin, rows: int, col
 def tile_part(
     request: Request, states: Tensor, origin: Origin, q_len: int, kv_len: int, rows: int, columns: int
 ) -> None:
-    ops.tile_states(states, *placed(request, origin), q_len, kv_len, rows, columns)
+    ops.tile_states(states, *program_args(request, origin), q_len, kv_len, rows, columns)
 
 
 def block_lists(states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -115,13 +116,13 @@ def row_runs(request: Request, slots: int) -> tuple[Tensor, Tensor, Tensor, Tens
         return torch.empty(*rows, *inner, dtype=dtype, device=request.geometry.device)
 
     tables = table(torch.int64), table(torch.int32), table(torch.int32, slots), table(torch.int32, slots)
-    ops.row_runs(*tables, *placed(request, START), columns)
+    ops.row_runs(*tables, *program_args(request, START), columns)
     return tables
 
 
 # These two read CPU padding, which torch would take longer over than a decode step's mask takes.
 def holds_only_flags(valid: Tensor) -> bool:
-    """False also where it cannot tell."""
+    """Whether a tensor holds only 0 and 1. It is False also where it cannot tell."""
     return valid.dtype in INTEGERS and extension.kernels.only_zeros_and_ones(valid)
 
 

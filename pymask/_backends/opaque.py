@@ -31,7 +31,9 @@ def _enclosure(request: Request) -> tuple[Request, Request]:
 
     if request.enclosure is None:
         inner, outer = (
-            Request(request.formula, request.geometry, native, enclosed(request.lowered(), bound, outer))
+            Request(
+                request.formula, request.geometry, native, lowering=enclosed(request.lowered(), bound, outer)
+            )
             for outer in (False, True)
         )
         request.enclosure = inner, outer

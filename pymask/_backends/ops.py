@@ -65,18 +65,18 @@ def _register(name: str, outputs: list[str], inputs: str, kernel: Callable[..., 
 
 
 # Sizes are SymInt: an int would recompile for every length.
-PLACED_PROGRAM = (
+PROGRAM_SCHEMA = (
     "Tensor[] tensors, SymInt[] code, SymInt[] geometry, Tensor? row_places, Tensor? column_places"
 )
-dense = _register("dense", ["out"], f"{PLACED_PROGRAM}, float hidden, bool unmask, bool is_new", dense_kernel)
+dense = _register("dense", ["out"], f"{PROGRAM_SCHEMA}, float hidden, bool unmask, bool is_new", dense_kernel)
 tile_states = _register(
     "tile_states",
     ["out"],
-    f"{PLACED_PROGRAM}, SymInt q_len, SymInt kv_len, SymInt tile_rows, SymInt tile_columns",
+    f"{PROGRAM_SCHEMA}, SymInt q_len, SymInt kv_len, SymInt tile_rows, SymInt tile_columns",
 )
-row_runs = _register("row_runs", ["keys", "runs", "starts", "ends"], f"{PLACED_PROGRAM}, SymInt kv_len")
+row_runs = _register("row_runs", ["keys", "runs", "starts", "ends"], f"{PROGRAM_SCHEMA}, SymInt kv_len")
 kv_ranges = _register(
-    "kv_ranges", ["out"], f"{PLACED_PROGRAM}, SymInt q_len, SymInt kv_len, int q_block_size, int min_gap"
+    "kv_ranges", ["out"], f"{PROGRAM_SCHEMA}, SymInt q_len, SymInt kv_len, int q_block_size, int min_gap"
 )
 block_lists = _register(
     "block_lists", ["partial_counts", "partial_indices", "full_counts", "full_indices"], "Tensor states"

@@ -30,7 +30,8 @@ class Backend(Protocol):
         hidden: float,
         unmask_empty_rows: bool,
         out: Tensor | None,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Builds `shape` cells from `origin` on, in `out` or a new tensor. A hidden float is `hidden`."""
 
     def tile_states(
         self, request: "Request", states: Tensor, origin: Origin, rows: int, columns: int
@@ -38,7 +39,7 @@ class Backend(Protocol):
         """Fills `[samples, heads, row tiles, column tiles]`, for tiles of `rows` by `columns`."""
 
     def block_lists(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each line of `[planes, lines, tiles]`: count and order of mixed tiles, then of full ones."""
+        """For each line of `[planes, lines, tiles]`: count and order of partial tiles, then of full ones."""
 
     def rank_tree(self, parents: Tensor) -> Tensor:
         """`[B, 1, nodes, 3]`: each node's depth-first rank, its last descendant's rank, and its parent."""
@@ -49,29 +50,35 @@ class Backend(Protocol):
 
 @dataclass(slots=True)
 class Request:
-    formula: Formula
+    source: Formula | Program  # inside an op only the program is left, which only the kernels can read
     geometry: Geometry
     backend: Backend
-    # Each is worked out once, when first wanted, and then serves every part of the mask.
-    _lowered: Lowered | None = None
+    # Each of these is worked out when first wanted, and then serves every part of the mask.
+    lowering: Lowered | None = None  # it may be given instead, to stand for the formula's own
+    rule: Rule | None = None  # the reference backend's
+    enclosure: "tuple[Request, Request] | None" = None  # the opaque backend's inner and outer mask
     _program: Program | None = None
-    rule: Rule | None = None
-    enclosure: "tuple[Request, Request] | None" = None
-    _trees: tuple[tuple[Tensor, Tensor], ...] = ()
+    _trees: tuple[tuple[Tensor, Tensor], ...] = ()  # each tree's parents, and their ranks
+
+    @property
+    def formula(self) -> Formula:
+        if isinstance(self.source, Program):
+            raise RuntimeError("this request has only its program")
+        return self.source
 
     def lowered(self) -> Lowered:
-        if self._lowered is None:
-            self._lowered = lower(self.formula, self.geometry)
-        return self._lowered
+        if self.lowering is None:
+            self.lowering = lower(self.formula, self.geometry)
+        return self.lowering
 
     def program(self) -> Program:
-        """What the kernels run. A lowering that is already there may not be the formula's own."""
         if self._program is None:
-            self._program = (
-                program_for(self.formula, self.geometry, self.ranks)
-                if self._lowered is None
-                else encode(self._lowered, self.ranks)
-            )
+            if isinstance(self.source, Program):
+                self._program = self.source
+            elif self.lowering is None:
+                self._program = program_for(self.source, self.geometry, self.ranks)
+            else:
+                self._program = encode(self.lowering, self.ranks)
         return self._program
 
     def ranks(self, parents: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ torch.compiler.is_compiling is never asked, since it is true on every thread whi
 """
 
 from enum import Enum
-from typing import Final, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,22 +15,24 @@ from .._compat import has_dispatch_mode, has_function_mode, has_jit_tracer, has_
 
 
 class Mode(Enum):
-    EAGER = "nothing is watching, so the dispatcher can be skipped"
-    DISPATCHED = "tensors hold values, but a mode or the profiler must see the op"
-    TRACED = "values must not be read"
-    ATEN_ONLY = "values must not be read, and only ATen ops will do"
+    """What is running a call. Errors quote the values."""
+
+    EAGER = "eager code"  # nothing is watching, so the dispatcher can be skipped
+    DISPATCHED = "a torch mode"  # a mode, a subclass or the profiler must see each op
+    TRANSFORMED = "torch.func"
+    # From here on, tensors hold no values.
+    COMPILED = "torch.compile"
+    TRACED = "a tracer"
+    ATEN_ONLY = "export, vmap, forward-mode AD, or a traced mask that the kernels cannot take"
 
 
 # Looking a member up on its class is slow enough to show in a decode step.
-EAGER: Final = Mode.EAGER
-DISPATCHED: Final = Mode.DISPATCHED
-TRACED: Final = Mode.TRACED
-ATEN_ONLY: Final = Mode.ATEN_ONLY
+EAGER, DISPATCHED, TRANSFORMED, COMPILED, TRACED, ATEN_ONLY = Mode
 
 
 def mode_for(tensors: list[Tensor] | tuple[Tensor, ...] = ()) -> Mode:
     if is_dynamo_compiling():
-        return ATEN_ONLY if _compat.is_exporting() else TRACED
+        return ATEN_ONLY if _compat.is_exporting() else COMPILED
     if has_jit_tracer():
         return ATEN_ONLY
     if has_dispatch_mode() or has_function_mode() or has_transform() or has_profiler():
@@ -44,11 +46,11 @@ def mode_for(tensors: list[Tensor] | tuple[Tensor, ...] = ()) -> Mode:
 def _intercepted_mode(tensors: list[Tensor] | tuple[Tensor, ...]) -> Mode:
     if _compat.is_recording(tensors):
         return ATEN_ONLY if _compat.is_exporting() or _compat.is_rewriting(()) else TRACED
-    return ATEN_ONLY if _compat.is_rewriting(tensors) else DISPATCHED
+    return ATEN_ONLY if _compat.is_rewriting(tensors) else TRANSFORMED if has_transform() else DISPATCHED
 
 
 def has_values(mode: Mode) -> bool:
-    return mode is EAGER or mode is DISPATCHED
+    return mode is EAGER or mode is DISPATCHED or mode is TRANSFORMED
 
 
 def is_jit_tracing() -> bool:

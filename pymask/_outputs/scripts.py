@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._backends import ops
 from .._compat import mark_static, teach_block_masks_to_move
-from .._core.tracing import TRACED, Mode, has_values
+from .._core.tracing import ATEN_ONLY, Mode, has_values
 
 B_IDX, H_IDX, Q_IDX, KV_IDX = range(4)
 
@@ -148,6 +148,6 @@ class ScriptBuilder:
             flat = table.new_zeros(size)
             flat[:count] = table.flatten()
         else:
-            flat = ops.realize(table.flatten()) if self._mode is TRACED else table.flatten().clone()
+            flat = table.flatten().clone() if self._mode is ATEN_ONLY else ops.realize(table.flatten())
         self._tables.append(flat)
         return len(self._tables) - 1

@@ -1,5 +1,6 @@
 """Metadata for variable-length attention kernels."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from .._core.checks import MAX_LENGTH
 from .._core.expression import factors, leaves
 from .._core.geometry import as_column, as_rows
 from .._core.pattern import Formula, text
-from .._core.primitives import Band, KeyBelow, KeyFlag, QueryFlag, SameSegment
+from .._core.primitives import Band, KeyBelow, KeyFlag, Lowered, QueryFlag, SameSegment
 from .._core.rules import count_at_most
 from .._core.warnings import warn_at_caller
 
@@ -47,7 +48,7 @@ def to_varlen(formula: Formula, seq_len: int, batch_size: int | None, device: De
 
 
 def _warn_of_mistakes(request: Request, batch: int | None) -> None:
-    """The advice that `bind` gives names arguments which to_varlen does not have."""
+    """Warns as `bind` would, whose advice names arguments that to_varlen does not have."""
     seq_len = request.geometry.rows.length
     for held in request.operands():
         if held.role.must_reach and (tokens := held.tensor.shape[-1]) > seq_len:
@@ -60,9 +61,54 @@ def _warn_of_mistakes(request: Request, batch: int | None) -> None:
             warn_at_caller(warning)
 
 
+@dataclass
+class VarlenTerms:
+    """A lowered mask that is an `&` of what varlen kernels know, sorted by kind."""
+
+    bands: list[Band] = field(default_factory=list)  # on positions
+    document_ids: list[Tensor] = field(default_factory=list)  # each [N] or [B, N], as are the flags below
+    document_boundaries: list[Tensor] = field(default_factory=list)  # each [n] or [B, n]
+    key_flags: list[Tensor] = field(default_factory=list)
+    key_limits: list[Tensor] = field(default_factory=list)  # each 0-dim or [B]
+    query_flags: list[Tensor] = field(default_factory=list)
+
+    def window_size(self) -> tuple[int, int]:
+        """The tightest bound on each side. Kernels take an int32, and a wider window hides nothing."""
+        left, right = (
+            min((bound for bound in bounds if bound is not None and bound <= MAX_LENGTH), default=-1)
+            for bounds in ([band.left for band in self.bands], [band.right for band in self.bands])
+        )
+        return left, right
+
+
+def varlen_terms(lowered: Lowered) -> VarlenTerms | None:
+    """Recognises a mask that a varlen kernel may serve. Its values decide whether one can."""
+    terms = VarlenTerms()
+    for test in factors(lowered):
+        if isinstance(test, KeyFlag) and test.is_padding and test.key.tensor is not None:
+            terms.key_flags.append(test.key.tensor)
+        elif isinstance(test, KeyBelow) and test.is_padding:
+            terms.key_limits.append(test.limits)
+        elif isinstance(test, QueryFlag) and test.query.tensor is not None and test.query.tensor.dim() <= 2:
+            terms.query_flags.append(test.query.tensor)
+        elif isinstance(test, SameSegment):
+            terms.document_boundaries.append(test.boundaries)
+        elif isinstance(test, Band) and test.on_positions():
+            terms.bands.append(test)
+        elif isinstance(test, Band) and (ids := test.shared_ids()) is not None:
+            terms.document_ids.append(ids)
+        else:
+            return None
+    return terms
+
+
 def varlen_of(request: Request, batch: int) -> Varlen:
-    """For a square request without offsets. Whatever it cannot express exactly is a ValueError."""
-    seq_len, device = request.geometry.rows.length, request.geometry.device
+    """The metadata of a square request without offsets. What it cannot express exactly is a ValueError."""
+    seq_len, device, terms = (
+        request.geometry.rows.length,
+        request.geometry.device,
+        varlen_terms(request.lowered()),
+    )
     if request.geometry.heads != 1:
         raise ValueError(
             f"to_varlen needs one mask for all heads, got {request.geometry.heads} heads. "
@@ -70,34 +116,24 @@ def varlen_of(request: Request, batch: int) -> Varlen:
         )
     if batch * seq_len > MAX_LENGTH:
         raise ValueError(f"int32 boundaries allow at most {MAX_LENGTH} tokens, got {batch} x {seq_len}")
+    if terms is None:
+        raise ValueError(
+            "to_varlen needs an & of padding, documents, causal and windows, without sinks or .at; "
+            f"got {text(request.formula)}. Use to_block_mask or pymask.attention"
+        )
 
     places = torch.arange(seq_len, device=device)
     real = torch.ones(batch, seq_len, dtype=torch.bool, device=device)
     labels = [torch.arange(batch, device=device)[:, None]]  # equal within a sequence
-    lefts, rights, real_rows = [], [], []
-    for test in factors(request.lowered()):
-        if isinstance(test, KeyFlag) and test.is_padding and test.key.tensor is not None:
-            real &= as_rows(test.key.tensor)[:, :seq_len] != 0
-        elif isinstance(test, KeyBelow) and test.is_padding:
-            real &= places < as_column(test.limits)
-        elif isinstance(test, QueryFlag) and test.query.tensor is not None and test.query.tensor.dim() <= 2:
-            real_rows.append(test.query.tensor != 0)
-        elif isinstance(test, SameSegment):
-            passed = count_at_most(as_rows(test.boundaries).long(), places[None])
-            real &= passed < test.boundaries.shape[-1]
-            labels.append(passed)
-        elif isinstance(test, Band) and test.on_positions():
-            lefts.append(test.left)
-            rights.append(test.right)
-        elif isinstance(test, Band) and (ids := test.shared_ids()) is not None:
-            labels.append(as_rows(ids)[:, :seq_len].long())
-        else:
-            raise ValueError(
-                "to_varlen needs an & of padding, documents, causal and windows, without sinks or .at; "
-                f"got {text(request.formula)}. Use to_block_mask or pymask.attention"
-            )
-
-    if any((real & ~rows).any() for rows in real_rows):
+    labels += [as_rows(ids)[:, :seq_len].long() for ids in terms.document_ids]
+    for flags in terms.key_flags:
+        real &= as_rows(flags)[:, :seq_len] != 0
+    for limits in terms.key_limits:
+        real &= places < as_column(limits)
+    for ends in terms.document_boundaries:
+        labels.append(count_at_most(as_rows(ends).long(), places[None]))
+        real &= labels[-1] < ends.shape[-1]
+    if any((real & (flags == 0)).any() for flags in terms.query_flags):
         raise ValueError("to_varlen needs query_padding to hide only tokens that padding hides as keys too")
     indices = real.flatten().nonzero()[:, 0]
     token_labels = torch.stack([label.expand(batch, seq_len)[real] for label in labels], dim=1)
@@ -105,16 +141,11 @@ def varlen_of(request: Request, batch: int) -> Varlen:
     starts[1:] = (token_labels[1:] != token_labels[:-1]).any(1)
     _refuse_recurring(token_labels[starts])
     boundaries = torch.cat([starts.nonzero()[:, 0], indices.new_full((1,), len(indices))])
-    window = tightest(lefts), tightest(rights)
+    window = terms.window_size()
     for reach in window:
         _refuse_window_across_hole(reach, indices, boundaries, seq_len)
     longest = int(boundaries.diff().max()) if len(indices) else 0
     return Varlen(indices, boundaries.int(), longest, window)
-
-
-def tightest(bounds: list[int | None]) -> int:
-    # Kernels take an int32, and a wider window hides nothing.
-    return min((bound for bound in bounds if bound is not None and bound <= MAX_LENGTH), default=-1)
 
 
 def _refuse_recurring(sequence_labels: Tensor) -> None:
@@ -127,7 +158,7 @@ def _refuse_recurring(sequence_labels: Tensor) -> None:
 
 
 def _refuse_window_across_hole(reach: int, indices: Tensor, boundaries: Tensor, seq_len: int) -> None:
-    """A varlen window counts real tokens, where the mask's counts positions."""
+    """Raises where a varlen window, which counts real tokens, reaches further than the mask's."""
     if reach <= 0:
         return
     last_of_sequence = (boundaries[1:] - 1).repeat_interleave(boundaries.diff())

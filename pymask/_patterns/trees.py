@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.binding import bind
+from .._backends.binding import GeometryArgs, bind
 from .._core.checks import MAX_OFFSET, integer
 from .._core.geometry import Geometry, as_column
 from .._core.operands import (
@@ -81,7 +81,7 @@ def tree_positions(parents: TensorLike, *, start: int | TensorLike = 0) -> Tenso
     >>> tree_positions([-1, 0, 0, 1], start=5)
     tensor([[5, 6, 6, 7]])
     """
-    checked = bind(Tree(parents, start=start), 0, backend="python").formula
+    checked = bind(Tree(parents, start=start), GeometryArgs(0, backend="python")).formula
     assert isinstance(checked, Tree)
     return _depths(ancestor_jumps(checked.parents.tensor))[:, :-1] - 1 + checked.first_position()
 

@@ -16,7 +16,7 @@ from .._backends import opaque, reference
 from .._backends.request import Request
 from .._compat import new_wrapper_tensor, no_torch_function
 from .._core.expression import all_of
-from .._core.tracing import TRACED
+from .._core.tracing import COMPILED
 from .._outputs.dense import write
 from ._dense_mask import additive
 from ._packing import Documents, MaskArgs
@@ -74,7 +74,7 @@ class MaskState:
         if not is_dynamo_compiling():
             return request
         backend = reference if request.backend is opaque else request.backend
-        return Request(request.formula, replace(request.geometry, mode=TRACED), backend)
+        return Request(request.formula, replace(request.geometry, mode=COMPILED), backend)
 
     def copied(self) -> "MaskState":
         return MaskState(self.request, self.shape[0], self.dtype, self.mask_args)

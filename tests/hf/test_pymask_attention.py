@@ -25,7 +25,7 @@ from transformers.models.llama import modeling_llama
 
 import pymask as pm
 from pymask._attention import dispatcher as _attention
-from pymask._attention import plan as _plan
+from pymask._attention import planner as _plan
 from pymask.hf._attention import attention_forward
 from pymask.hf._deferred import MaskState
 from pymask.testing import assert_same_generation
