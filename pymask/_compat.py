@@ -25,7 +25,7 @@ def _find(path: str, substitute: Any = None) -> Any:
 
 
 def _load(module: str, name: str) -> Any:
-    """For modules that are slow to import, so that it is done at first use."""
+    """Finds a name in a module that is slow to import, and so is imported only now."""
     try:
         return getattr(importlib.import_module(module), name, None)
     except ImportError:
@@ -101,7 +101,7 @@ def is_exporting() -> bool:
 
 @constant_when_compiled
 def teach_dynamo_to_invert() -> None:
-    """Before torch 2.14, dynamo traces `~x` on no Python object. This adds it for pymask's alone."""
+    """Lets dynamo trace `~` on pymask's objects. Before torch 2.14 it does so on no Python object."""
     builtin = getattr(sys.modules.get("torch._dynamo.variables.builtin"), "BuiltinVariable", None)
     if builtin is None or hasattr(builtin, "call_invert"):
         return
@@ -127,13 +127,13 @@ def has_cpu_flash() -> bool:
 
 
 def has_forward_ad() -> bool:
-    """Without the level, a dual tensor gets torch's own error."""
+    """Whether forward-mode AD is on. If this cannot tell, a dual tensor gets torch's own error."""
     return getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
 
 
 @constant_when_compiled
 def has_triton() -> bool:
-    """A wrong True is found out when the compiler fails."""
+    """Whether Inductor has Triton. A wrong True is found out when the compiler fails."""
     return bool((_load("torch.utils._triton", "has_triton") or _perhaps)())
 
 
@@ -183,7 +183,7 @@ def add_write_order(block_mask: Any, kv_order: bool) -> None:
 
 
 def teach_block_masks_to_move(move: Callable[[Any, Any], Any]) -> None:
-    """`BlockMask.to` leaves a mask_mod's tensors behind. After this, it takes `move(mask_mod, device)`.
+    """Makes `BlockMask.to` call `move(mask_mod, device)`, where it would leave a mask_mod's tensors behind.
 
     A subclass would be lost in every copy that torch makes, and unknown to pytrees.
     """

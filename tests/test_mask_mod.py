@@ -147,7 +147,7 @@ def test_it_leaves_a_data_loader_worker(method):
 @given(seeds)
 def test_long_lists_that_are_searched(monkeypatch, rng):
     """At these sizes they would otherwise become tables."""
-    monkeypatch.setattr("pymask._outputs.mask_mod._SMALL_TABLE", -(2**40))
+    monkeypatch.setattr("pymask._outputs.mask_mod_lookups._SMALL_TABLE", -(2**40))
     case = random_case(rng, longest=20, shortest=1, kinds=("key_ranges", "selected", "causal"))
     dense = case.dense()
     assert torch.equal(

@@ -1,8 +1,6 @@
 // pymask._C: validates each op's arguments, and turns them into a job.
 #include <pybind11/stl.h>
 
-#include <cstdlib>
-
 #include "cpu/kv_ranges.h"
 #include "python/decode.h"
 #include "python/dispatch.h"
@@ -222,6 +220,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("tree_ranks", tree_ranks);
   module.def("only_zeros_and_ones", only_zeros_and_ones);
   module.def("all_nonzero", all_nonzero);
-  module.def("setting", [](const char* variable) -> const char* { return std::getenv(variable); });
   module.def("cuda_problem", cuda_problem);
 }

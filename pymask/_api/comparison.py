@@ -97,7 +97,7 @@ def _request(
 
 
 def _function(function: Callable[..., Tensor], sizes: list[int | None]) -> Mask:
-    """A size that nobody gave is 1 if the function's own tensors show that there is no second index."""
+    """The function's Mask. A size that nobody gave is 1 if its own tensors have no second index."""
 
     def has_only_one(axis: int) -> bool:
         if axis == B_IDX and ignores_sample(function):

@@ -10,7 +10,7 @@ import torch
 from .._compat import constant_when_compiled, is_in_bad_fork
 from .._core.checks import describe
 from .._core.geometry import CPU
-from .._core.tracing import ATEN_ONLY, EAGER, Mode
+from .._core.tracing import ATEN_ONLY, Mode
 from .._version import __version__
 
 _BACKENDS = ("auto", "native", "python")
@@ -53,9 +53,7 @@ def uses_native(backend: object, device: torch.device, mode: Mode) -> bool:
     if backend == "auto":
         if mode is ATEN_ONLY:
             return False
-        # os.environ takes a twentieth of a decode step to find nothing.
-        setting = kernels.setting if mode is EAGER and not import_problem else os.environ.get
-        name, backend = "PYMASK_BACKEND", setting("PYMASK_BACKEND") or "auto"
+        name, backend = "PYMASK_BACKEND", os.environ.get("PYMASK_BACKEND") or "auto"
     if backend not in _BACKENDS:
         raise ValueError(f"{name} must be one of {_BACKENDS}, got {backend!r}")
     if backend == "python":

@@ -82,17 +82,21 @@ def dense(
 ) -> Tensor:
     samples, heads, rows, columns = shape
     if samples * heads * rows * columns == 0:
-        return native.dense(_enclosure(request)[0], shape, origin, dtype, hidden, False, out)
+        return native.dense(
+            _enclosure(request)[0], shape, origin, dtype, hidden, unmask_empty_rows=False, out=out
+        )
     if unmask_empty_rows or out is not None:
         # A float cannot tell a hidden cell from a seen one, and an error must not leave `out` half written.
-        seen = dense(request, shape, origin, torch.bool, 0.0, False, None)
+        seen = dense(request, shape, origin, torch.bool, hidden=0.0, unmask_empty_rows=False, out=None)
         out = seen.new_empty(shape, dtype=dtype) if out is None else out
         for strip in reference.strips(samples * heads, columns, 0, rows):
             own = seen[:, :, strip]
             own = own | ~own.any(-1, keepdim=True) if unmask_empty_rows else own
             out[:, :, strip] = reference.as_cells(own, dtype, hidden)
         return out
-    out = native.dense(_enclosure(request)[0], shape, origin, dtype, hidden, False, None)
+    out = native.dense(
+        _enclosure(request)[0], shape, origin, dtype, hidden, unmask_empty_rows=False, out=None
+    )
     inner, outer = _bounds(request, shape, origin, _TILE, _TILE)
     rule = reference.rule_of(request)
     for line, _, keys in _undecided(request, (inner != FULL) & (outer != EMPTY), columns, _TILE, _TILE):

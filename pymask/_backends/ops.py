@@ -17,7 +17,7 @@ _library = torch.library.Library("pymask", "DEF")
 
 @functools.lru_cache(maxsize=64)
 def _cell_bits(hidden: float, sign: float, dtype: torch.dtype) -> int:
-    """Without `sign`, the cache would take -0.0 for 0.0."""
+    """The bits of a hidden cell. Without `sign`, the cache would take -0.0 for 0.0."""
     if dtype not in FLOATS:
         return 0
     value = fill_value(hidden, dtype)

@@ -163,9 +163,10 @@ def row_runs(request: Request, slots: int) -> tuple[Tensor, Tensor, Tensor, Tens
     pieces = []
     for strip in strips(samples * heads, columns, 0, rows) if has_values else [slice(0, rows)]:
         shape, origin = (samples, heads, strip.stop - strip.start, columns), START._replace(row=strip.start)
-        pieces.append(
-            _runs(request.backend.dense(request, shape, origin, torch.bool, 0.0, False, None), slots)
+        seen = request.backend.dense(
+            request, shape, origin, torch.bool, 0.0, unmask_empty_rows=False, out=None
         )
+        pieces.append(_runs(seen, slots))
     keys, runs, starts, ends = (torch.cat(parts, dim=2) for parts in zip(*pieces, strict=True))
     return keys, runs, starts, ends
 

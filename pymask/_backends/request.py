@@ -19,7 +19,7 @@ Shape = tuple[int, int, int, int]
 
 
 class Backend(Protocol):
-    """The modules `native`, `reference` and `opaque` are the three. Arguments are already checked."""
+    """Builds outputs from checked arguments. It is the module `native`, `reference` or `opaque`."""
 
     def dense(
         self,

@@ -22,20 +22,20 @@ Expression: TypeAlias = Union[Leaf, Branch[Leaf]]  # noqa: UP007
 
 
 class Not(Branch[Leaf]):
-    """Of one part."""
+    """The negation of its one part."""
 
     __slots__ = ()
 
 
 class AllOf(Branch[Leaf]):
-    """No part is an AllOf itself. With no parts, it is true."""
+    """The `&` of its parts, none of which is an AllOf. With no parts, it is true."""
 
     __slots__ = ()
     symbol: ClassVar[str] = "&"
 
 
 class AnyOf(Branch[Leaf]):
-    """No part is an AnyOf itself. With no parts, it is false."""
+    """The `|` of its parts, none of which is an AnyOf. With no parts, it is false."""
 
     __slots__ = ()
     symbol: ClassVar[str] = "|"

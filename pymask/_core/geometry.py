@@ -16,11 +16,11 @@ CPU = torch.device("cpu")
 
 @dataclass(slots=True)
 class Axis:
-    """Index `i` is at `offset + i`, at `offset + places[b] + i` if shifted, or `places[b, i]` if listed."""
+    """The rows or the columns, and the position of each."""
 
     length: int
     offset: int
-    placing: int = COUNTED
+    placing: int = COUNTED  # index i is at offset + i, SHIFTED also by places[b], or LISTED at places[b, i]
     places: Operand | None = None
     is_implied: bool = False  # the caller gave no offset, so its end is that of the other axis
 
@@ -39,7 +39,9 @@ class Axis:
 
 @dataclass(slots=True)
 class Geometry:
-    batch: int
+    """The sizes and the place of a mask, after its arguments have been checked."""
+
+    batch: int  # 1 if nothing varies by sample, and so too the heads
     heads: int
     rows: Axis
     columns: Axis

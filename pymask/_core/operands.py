@@ -27,9 +27,9 @@ INTS, FLAGS, BOOLS = "an integer", "a bool, integer or floating", "the bool"
 class Role:
     """What a tensor argument may be. At rank 4, its second dimension is the heads."""
 
-    name: str
+    name: str  # the argument's
     ranks: tuple[int, ...]
-    shapes: str
+    shapes: str  # as errors give them
     batched_from: int  # the least rank at which the first dimension is the batch
     check_values: Check | None = None
     must_reach: bool = False  # it is read by position, so it must cover the tokens
@@ -175,9 +175,6 @@ def check_signed(name: str, values: Tensor) -> None:
 
 
 def check_offset(name: str, offsets: Tensor) -> None:
-    # For the usual single offset, tensor ops would take a quarter of a decode step.
-    if offsets.numel() == 1 and abs(offsets.item()) <= MAX_OFFSET:
-        return
     check_signed(name, offsets)
     signed = offsets.long()
     refuse_any((signed < -MAX_OFFSET) | (signed > MAX_OFFSET), signed, f"{name} must be within ±2**60")

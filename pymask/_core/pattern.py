@@ -17,7 +17,7 @@ from .tracing import statically_known_true
 
 
 class Pattern:
-    """A subclass checks its arguments in `__init__`, and keeps each under its own name.
+    """A leaf of a Mask. A subclass checks its arguments in `__init__`, and keeps each under its own name.
 
     That signature is a way to call the public constructor `name`, which gives repr, pickling and
     moving between devices. It must accept what it keeps.
@@ -66,7 +66,7 @@ class Pattern:
         return type(self)(**{name: change(v) if isinstance(v, Operand) else v for name, v in given.items()})
 
     def given_arguments(self) -> list[tuple[inspect.Parameter, Any]]:
-        """Those that are not at their defaults."""
+        """The arguments that are not at their defaults."""
         parameters = inspect.signature(type(self)).parameters
         return [
             (parameters[name], value)
@@ -143,7 +143,7 @@ def check_rows(name: str, entries: int, geometry: Geometry, block: int = 1) -> N
 
 
 def map_operands(formula: Formula, change: Callable[[Operand], Operand]) -> Formula:
-    """A tensor that several patterns share is changed once, and stays shared."""
+    """Applies `change` to each operand. A tensor that several patterns share is changed once."""
     done: list[tuple[Operand, Operand]] = []
 
     def change_once(held: Operand) -> Operand:

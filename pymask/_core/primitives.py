@@ -71,7 +71,7 @@ class Primitive:
     ignores_query: ClassVar[bool] = False
 
     def fields(self) -> tuple[Field, ...]:
-        """In the order in which csrc/python/decode.cpp reads them."""
+        """What the kernels get, in the order in which csrc/python/decode.cpp reads it."""
         raise NotImplementedError
 
     def tensors(self) -> list[Tensor]:
@@ -235,7 +235,7 @@ class Ancestor(Primitive):
     shift: Tensor | None = None
 
     def fields(self) -> tuple[Field, ...]:
-        """The kernels get the nodes' ranks in place of `parents`."""
+        """What the kernels get, except that they get the nodes' ranks in place of `parents`."""
         return (
             (self.parents, self.start, 0) if self.shift is None else (self.parents, self.start, 1, self.shift)
         )

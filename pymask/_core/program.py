@@ -19,7 +19,7 @@ _cached_code: dict[Hashable, list[int]] = {}
 
 
 def lower(formula: Formula, geometry: Geometry) -> Lowered:
-    """The result serves every part of the geometry. A pattern that recurs is lowered once."""
+    """Turns patterns into primitives, for every part of the geometry. One that recurs is lowered once."""
     done: list[tuple[Pattern, Lowered]] = []
 
     def lower_once(pattern: Pattern) -> Lowered:

@@ -27,15 +27,15 @@ class Cells(NamedTuple):
     columns: slice | Tensor = EVERY
 
     def query(self, values: Tensor) -> Tensor:
-        """From `[1 or B, Q]`."""
+        """Each row's value, from `[1 or B, Q]`."""
         return _some(values, 0, self.samples)[:, None, self.rows, None]
 
     def key(self, values: Tensor) -> Tensor:
-        """From `[1 or B, K]`."""
+        """Each column's value, from `[1 or B, K]`."""
         return _some(values, 0, self.samples)[:, self.columns][:, None, None, :]
 
     def planes(self, values: Tensor) -> Tensor:
-        """From `[1 or B, 1 or H, ...]`. The further dimensions are kept whole."""
+        """Each sample's and head's values, from `[1 or B, 1 or H, ...]`."""
         return _some(_some(values, 0, self.samples), 1, self.heads)
 
     def lookup(self, values: Tensor, index: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ class MaskWarning(UserWarning):
 
 
 def warn_at_caller(message: str) -> None:
-    """The warning points at the user's line, so that Python shows it once for each such line."""
+    """Raises a MaskWarning at the user's line, so that Python shows it once for each such line."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("pymask._"):

@@ -18,8 +18,8 @@ _CELLS_AT_ONCE = 2**24
 
 
 class Mismatch(NamedTuple):
-    cells: int
-    first: Origin
+    cells: int  # how many differ
+    first: Origin  # by sample, head, row and then column
 
 
 def cells_of(request: Request, origin: Origin, rows: int, columns: int) -> Tensor:
@@ -28,7 +28,7 @@ def cells_of(request: Request, origin: Origin, rows: int, columns: int) -> Tenso
 
 
 def find_mismatch(a: Request, b: Request) -> Mismatch | None:
-    """Batches and heads must broadcast. The first cell is by sample, head, row and then column."""
+    """Compares two masks whose batches and heads broadcast. It gives None if they are equal."""
     samples, heads = torch.broadcast_shapes(a.geometry.shape()[:2], b.geometry.shape()[:2])
     cells, first = 0, None
     for sample, head in itertools.product(range(samples), range(heads)):

@@ -2,34 +2,24 @@
 
 Whatever depends on one side alone is worked out here, in linear time. Tests of positions are left as
 index arithmetic, and the rest as values that a row or a column looks up.
-
-Triton decides what is light. Each further lookup spills registers, and so does a flag that is not int32.
-A lookup by both row and column must give a byte, since anything wider is prefetched into shared memory.
 """
 
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.request import Request
 from .._core import primitives as p
-from .._core.checks import INT64_MAX, INT64_MIN, ceil_div
+from .._core.checks import INT64_MAX, INT64_MIN
 from .._core.expression import AllOf, Branch, ByHead, Not
 from .._core.geometry import Axis, as_column, as_rows
 from .._core.opcodes import LISTED
 from .._core.primitives import Lowered, Primitive, Source
 from .._core.rules import count_at_most, earlier_by, later_by, read
 from .._core.tracing import statically_known_true
-from .scripts import B_IDX, H_IDX, KV_IDX, Q_IDX, ScriptBuilder
-
-_MOST_UNROLLED_RANGES = 8
-_MOST_PADDING = 1024
-# Longer lists become a table of bytes if it is this small, or no larger than they are.
-_SMALL_TABLE = 2**26
-# Triton reads a table's row in vectors if it can see that the row starts at a multiple of this.
-_ROW_ALIGNMENT = 16
+from .mask_mod_lookups import LookupWriter
+from .scripts import B_IDX, H_IDX, KV_IDX, Q_IDX
 
 
 def mask_mod_for(request: Request, block_rows: int, block_columns: int) -> Callable[..., Tensor]:
@@ -48,25 +38,9 @@ def _is_causal(node: Lowered) -> bool:
     return isinstance(node, p.Sinks) and node.on_positions()
 
 
-def _planes(values: Tensor) -> Tensor:
-    return values if values.dim() == 3 else values[:, None]
-
-
-class _Writer:
-    def __init__(self, request: Request, block_rows: int, block_columns: int) -> None:
-        self.request, self.geometry = request, request.geometry
-        self.rows, self.columns, self.device = self.geometry.rows, self.geometry.columns, self.geometry.device
-        self.script = ScriptBuilder(self.geometry.mode)
-        self.emit = self.script.emit
-        self.blocks = {Q_IDX: min(block_rows, _MOST_PADDING), KV_IDX: min(block_columns, _MOST_PADDING)}
-        # Indices are int32 in the kernels, and adding a bound to one must not overflow.
-        is_long = statically_known_true(self.rows.length > 2**29) or statically_known_true(
-            self.columns.length > 2**29
-        )
-        self.index_type, self.far = (torch.int64, 2**40) if is_long else (torch.int32, 2**30)
-
+class _Writer(LookupWriter):
     def node(self, node: Lowered, is_causal: bool = False) -> int:
-        """With `is_causal`, the result matters only where `k <= q`."""
+        """Writes an expression. With `is_causal`, its result matters only where `k <= q`."""
         if not isinstance(node, Branch):
             return self.test(node, is_causal)
         has_causal_part = isinstance(node, AllOf) and _is_causal(node) and self.columns.placing != LISTED
@@ -79,15 +53,6 @@ class _Writer:
                 parts.append(self.emit("and_", is_own, parts[choice]))
             parts = parts[len(node.parts) :]
         return self.joined("and_" if isinstance(node, AllOf) else "or_", parts)
-
-    def joined(self, operation: str, parts: list[int]) -> int:
-        if not parts:
-            always = self.emit("ge", KV_IDX, self.script.constant(0))
-            return always if operation == "and_" else self.emit("invert", always)
-        result = parts[0]
-        for part in parts[1:]:
-            result = self.emit(operation, result, part)
-        return result
 
     def test(self, test: Primitive, is_causal: bool) -> int:
         if isinstance(test, p.Opaque):
@@ -114,66 +79,10 @@ class _Writer:
         is_counted = test.on_positions() and self.rows.placing != LISTED and self.columns.placing != LISTED
         return self.arithmetic(test) if is_counted else self.looked_up(test, is_causal)
 
-    # Sides
-
-    def full(self, number: int) -> Tensor:
-        return torch.full((1, 1), number, device=self.device)
-
-    def first(self, axis: Axis) -> Tensor:
-        """The position of index 0, `[b, 1]`, on an axis that is not listed."""
-        return self.full(axis.offset) if axis.places is None else as_column(axis.places.tensor) + axis.offset
-
-    def as_index(self, values: Tensor) -> Tensor:
-        return values.clamp(-self.far, self.far).to(self.index_type)
-
-    def along(self, side: int, values: Tensor) -> int:
-        """The entry of `[b, N]` or `[b, h, N]` at the row or column. Kernels read whole blocks."""
-        return self.script.reader(F.pad(_planes(values), (0, -values.shape[-1] % self.blocks[side])))(side)
-
-    def is_set(self, side: int, flags: Tensor) -> int:
-        return self.emit("ne", self.along(side, flags.int()), self.script.constant(0))
-
-    def axis(self, side: int) -> Axis:
-        return self.rows if side == Q_IDX else self.columns
-
     def flag(self, side: int, source: Source) -> int:
         assert source.tensor is not None
         flags = Source(source.reads, source.tensor != 0).read(self.axis(side), self.device)[0]
         return self.is_set(side, flags)
-
-    def key_between(
-        self, key: Source, low: Tensor | None, high: Tensor | None, per_row: bool = True, below: str = "le"
-    ) -> int:
-        """The bounds are for each row, or `[b, 1]`."""
-        conditions: list[int] = []
-        if key.is_position() and self.columns.placing != LISTED:
-            value, first = KV_IDX, self.first(self.columns)
-            low, high = (
-                None
-                if bound is None
-                else self.as_index(_planes(bound).clamp(-(2**62), 2**62) - _planes(first))
-                for bound in (low, high)
-            )
-        else:
-            values, present = self.read(key, self.columns)
-            value = self.along(KV_IDX, values)
-            conditions += [] if present is None else [self.is_set(KV_IDX, present)]
-        for operation, bound in (("ge", low), (below, high)):
-            if bound is not None:
-                own = self.along(Q_IDX, bound) if per_row else self.script.number(bound)
-                conditions.append(self.emit(operation, value, own))
-        return self.joined("and_", conditions)
-
-    def read(self, source: Source, axis: Axis) -> tuple[Tensor, Tensor | None]:
-        values, present = source.read(axis, self.device)
-        if source.tensor is not None and axis.places is None:
-            is_covered = statically_known_true(axis.offset >= 0) and statically_known_true(
-                axis.offset + axis.length <= source.tensor.shape[-1]
-            )
-            present = None if is_covered else present
-        return values, present
-
-    # Tests
 
     def arithmetic(self, test: p.Comparison) -> int:
         """A comparison of counted positions, which is right at any length."""
@@ -204,18 +113,8 @@ class _Writer:
             "le" if isinstance(test, p.UpToChunk) else "eq", self.divided(column, size), of_query
         )
 
-    def past_chunk(self, side: int, first: Tensor, size: int) -> int:
-        """The row's or column's position, counted from the start of the chunk that holds position `first`."""
-        skipped = first % size
-        return self.emit(
-            "add",
-            side,
-            self.script.number(
-                self.as_index(skipped) if statically_known_true(size <= self.far) else skipped
-            ),
-        )
-
     def looked_up(self, test: p.Comparison, is_causal: bool) -> int:
+        """A comparison of values that each side looks up."""
         q, has_query = self.read(test.query, self.rows)
         runs = self.runs_of(test) if isinstance(test, p.Band) and self.prefers_bounds(is_causal) else None
         if runs is not None:
@@ -268,7 +167,7 @@ class _Writer:
         return self.emit("eq", self.along(KV_IDX, of_key), self.along(Q_IDX, of_query))
 
     def own_document(self, first: Tensor, last: Tensor, has_document: Tensor | None, is_causal: bool) -> int:
-        """The key lies in the query's own run of positions. A causal one cannot lie past its end."""
+        """Tests that the key is in the query's own run of positions. A causal key cannot be past its end."""
         if has_document is not None:
             first = torch.where(has_document, first, INT64_MAX)
             last = torch.where(has_document, last, 0)
@@ -303,107 +202,6 @@ class _Writer:
             "and_",
             self.emit("le", self.along(KV_IDX, first), rank),
             self.emit("le", rank, self.along(KV_IDX, last)),
-        )
-
-    def block_of(self, side: int, source: Source, size: int) -> int:
-        if source.tensor is None and source.is_by_index():
-            return self.divided(side, size)
-        return self.along(side, source.read(self.axis(side), self.device)[0] // size)
-
-    def divided(self, value: int, size: int) -> int:
-        return value if statically_known_true(size == 1) else self.emit("floordiv", value, self.divisor(size))
-
-    def divisor(self, size: int) -> int:
-        """Inductor divides by a constant far quicker, but traced code may have a symbol."""
-        if self.geometry.has_values():
-            return self.script.constant(int(size))
-        return self.script.number(self.full(size))
-
-    def byte_at(self, entries: Tensor, row: int, column: int) -> int:
-        """`entries[b, h, row, column] != 0`. Kernels read whole blocks, so it has room for one more."""
-        samples, heads, rows, columns = entries.shape
-        vectors = ceil_div(columns, _ROW_ALIGNMENT)
-        aligned = F.pad(entries.to(torch.uint8), (0, vectors * _ROW_ALIGNMENT - columns)).flatten()
-        spare = self.blocks[Q_IDX] * vectors * _ROW_ALIGNMENT + self.blocks[KV_IDX]
-        start = self.emit("mul", row, self.script.number(self.full(vectors)))
-        for index, count, pitch in ((B_IDX, samples, heads * rows * vectors), (H_IDX, heads, rows * vectors)):
-            if count > 1:
-                start = self.emit("add", start, self.emit("mul", index, self.script.number(self.full(pitch))))
-        index = self.emit("add", self.emit("mul", start, self.script.constant(_ROW_ALIGNMENT)), column)
-        byte = self.script.reader(F.pad(aligned, (0, spare))[None, None])(index)
-        return self.emit("ne", byte, self.script.constant(0))
-
-    def ranges(self, test: p.Ranges | p.Selection) -> int:
-        """Each block of rows has a list of ranges, of blocks of keys."""
-        if isinstance(test, p.Ranges):
-            low, high = torch.broadcast_tensors(test.low.long(), test.high.long())
-            query_block = key_block = 1
-        else:
-            high, query_block, key_block = test.entries.long(), test.query_block, test.key_block
-            low = high.clamp(min=0)
-        key, count = test.key, low.shape[3]
-        if count > _MOST_UNROLLED_RANGES and key.is_position() and self.columns.placing != LISTED:
-            blocks = ceil_div(self.columns.length, key_block) + 1
-            samples = low.shape[0] if self.columns.places is None else self.geometry.batch
-            if samples * low.shape[1] * low.shape[2] * blocks <= _SMALL_TABLE + low.numel() * low.itemsize:
-                return self.tabulated(low, high, query_block, key_block, blocks)
-        entry = torch.arange(self.rows.length, device=self.device) // query_block
-        if isinstance(test, p.Selection):
-            key = p.at_index((key.read(self.columns, self.device)[0] // key_block).clamp(min=-1))
-        if count > _MOST_UNROLLED_RANGES:
-            return self.searched(low, high, entry, key)
-        if isinstance(test, p.Selection):
-            block, chosen = (
-                self.along(KV_IDX, key.read(self.columns, self.device)[0]),
-                torch.where(high < 0, -2, high),
-            )
-            tests = [
-                self.emit("eq", block, self.along(Q_IDX, chosen[:, :, entry, item])) for item in range(count)
-            ]
-        else:
-            tests = [
-                self.key_between(key, low[:, :, entry, item], high[:, :, entry, item])
-                for item in range(count)
-            ]
-        return self.joined("or_", tests)
-
-    def tabulated(self, low: Tensor, high: Tensor, query_block: int, key_block: int, blocks: int) -> int:
-        """Marks the ranges in a table of `blocks` columns, from the block of the first key on."""
-        first = self.first(self.columns)
-        first_block = (first // key_block)[:, :, None, None]
-        begin = (low.clamp(-(2**62), 2**62) - first_block).clamp(0, blocks)
-        end = torch.maximum((high.clamp(-(2**62), 2**62) - first_block + 1).clamp(max=blocks), begin)
-        ones = torch.ones_like(begin, dtype=torch.int32)
-        steps = (
-            ones.new_zeros(*begin.shape[:3], blocks + 1)
-            .scatter_add_(3, begin, ones)
-            .scatter_add_(3, end, -ones)
-        )
-        column = (
-            KV_IDX if statically_known_true(key_block == 1) else self.past_chunk(KV_IDX, first, key_block)
-        )
-        is_covered = steps.cumsum_(3)[..., :blocks] != 0
-        return self.byte_at(is_covered, self.divided(Q_IDX, query_block), self.divided(column, key_block))
-
-    def searched(self, low: Tensor, high: Tensor, entry: Tensor, key: Source) -> int:
-        """Searches for the last range that starts by the key. It carries the farthest end so far."""
-        count = low.shape[3]
-        levels = (count - 1).bit_length()
-        low, order = low.sort(dim=3)
-        high = high.gather(3, order).cummax(3).values
-        spare = torch.arange(2**levels, device=self.device).clamp(max=count - 1)
-        lows, highs = (self.script.reader(bounds[..., spare].flatten(2)) for bounds in (low, high))
-        value = self.along(KV_IDX, key.read(self.columns, self.device)[0])
-        found = self.along(Q_IDX, entry[None] * 2**levels)
-        for level in reversed(range(levels)):
-            step = self.script.constant(2**level)
-            moves = self.emit("le", lows(self.emit("add", found, step)), value)
-            found = self.emit("add", found, self.emit("mul", moves, step))
-        holds = self.emit("and_", self.emit("le", lows(found), value), self.emit("le", value, highs(found)))
-        # Triton prefetches no load that reaches the scores only through the address of a byte.
-        identity = self.script.reader(torch.arange(2, dtype=torch.uint8, device=self.device)[None, None])
-        return self.emit(
-            "ne", identity(self.emit("mul", holds, self.script.constant(1))), self.script.constant(0)
         )
 
     def opaque(self, test: p.Opaque) -> int:

@@ -48,7 +48,7 @@ def prove_is_causal(request: Request, allow_sync: bool) -> bool | None:
 
 
 class _Prover:
-    """A verdict is True if every cell of a region is seen, False if none is, and else None."""
+    """Judges a region: True if every cell is seen, False if none is, and None if it cannot tell."""
 
     def __init__(self, geometry: Geometry, allow_sync: bool) -> None:
         self.knows_queries = geometry.has_int_offsets()

@@ -47,7 +47,7 @@ def run_script(
 
 
 class _MaskMod(functools.partial[Tensor]):
-    """As a partial, it shows its tensors to torch's pytrees."""
+    """A script's mask_mod. As a partial, it shows its tensors to torch's pytrees."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_mask_mod, self.args
@@ -115,12 +115,12 @@ class ScriptBuilder:
         return self.emit("int", number)
 
     def number(self, value: Tensor) -> int:
-        """One number, or one for each sample. A new one compiles nothing, as a constant would."""
+        """Reads one number, or one for each sample. A new one compiles nothing, as a constant would."""
         index = self.emit("mul", B_IDX, self.constant(0)) if value.numel() == 1 else B_IDX
         return self.emit("at", self._hold(value, 2**9), index)
 
     def reader(self, table: Tensor) -> Callable[[int], int]:
-        """For `[1 or B, 1 or H, N]`: a function that reads the plane's entry at a value."""
+        """Holds a `[1 or B, 1 or H, N]` table, and gives a function that reads the plane at a value."""
         held, start = self._hold(table, 2**15), None
         for axis, index in ((0, B_IDX), (1, H_IDX)):
             if table.shape[axis] > 1:

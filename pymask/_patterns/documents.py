@@ -89,7 +89,7 @@ def _define_by_ids(ids: Tensor, geometry: Geometry) -> Rule:
 
 
 def _define_by_boundaries(boundaries: Tensor, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
-    """For boundaries `[1 or B, n]`."""
+    """The rule that both tokens lie between the same two of the boundaries, `[1 or B, n]`."""
 
     def passed(places: Tensor) -> Tensor:
         if geometry.mode is ATEN_ONLY:  # ONNX has no searchsorted
@@ -214,7 +214,7 @@ class FlattenedBoundaries(DocumentBoundaries):
         return ""
 
     def _starts(self, geometry: Geometry) -> Tensor:
-        """Of each sample, `[B, 1]`. Boundaries of one sample go with any batch, as other tensors do."""
+        """Each sample's first token, `[B, 1]`. Boundaries of one sample go with any batch."""
         starts = torch.arange(geometry.batch, device=geometry.device)[:, None] * self.seq_len
         return starts * (self.cu_seqlens.tensor[-1:].long() != self.seq_len)
 

@@ -60,7 +60,7 @@ class Padding(Pattern):
         return keys_where(read(self.valid.tensor != 0, geometry.columns.positions(geometry.device))[0] != 0)
 
     def lower(self, geometry: Geometry) -> Lowered:
-        return KeyFlag(at_position(_readable(self.valid.tensor)), True)
+        return KeyFlag(at_position(_readable(self.valid.tensor)), is_padding=True)
 
 
 class PaddingLengths(Pattern):
@@ -164,6 +164,6 @@ class Prefix(PositionPattern):
 
 
 def _readable(valid: Tensor) -> Tensor:
-    """The 8-bit floats disagree on which bits are zero."""
+    """The flags, in a dtype that the kernels read. The 8-bit floats disagree on which bits are zero."""
     dtype = valid.dtype
     return valid != 0 if dtype.is_floating_point and dtype.itemsize == 1 else valid

@@ -87,7 +87,7 @@ def tree_positions(parents: TensorLike, *, start: int | TensorLike = 0) -> Tenso
 
 
 def _depths(jumps: list[Tensor]) -> Tensor:
-    """A root's is 1."""
+    """Each node's depth, which is 1 for a root."""
     depths = F.pad(torch.ones_like(jumps[0][:, :-1]), (0, 1))
     for jump in jumps:
         depths = depths + depths.gather(1, jump)

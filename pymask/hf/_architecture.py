@@ -17,14 +17,14 @@ _COUNT_PADDING = {"opt"}  # to find their positions, unless they are given some
 
 
 class Architecture(NamedTuple):
-    config: Any
+    config: Any  # of the text stack
     dtype: torch.dtype
-    first_layers: dict[str, int]  # of each kind
-    is_causal: bool
+    first_layers: dict[str, int]  # the index of the first layer of each kind
+    is_causal: bool  # whether its window is that of a decoder
 
 
 def describe(model: torch.nn.Module, has_positions: bool) -> Architecture:
-    """Looks through wrappers, and at the text stack of a multimodal model."""
+    """Describes a model's text stack, through wrappers and multimodal models, or refuses the model."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
@@ -54,7 +54,7 @@ def describe(model: torch.nn.Module, has_positions: bool) -> Architecture:
 
 
 def _only_kind(config: Any, imported: set[str]) -> str:
-    """A config keeps whatever keys its file had, so a window counts only if the model can apply it."""
+    """The kind of every layer. A config may hold stray keys, so a window counts only if the model has one."""
     slides = {"create_sliding_window_causal_mask", "create_bidirectional_sliding_window_mask"} & imported
     if slides and getattr(config, "sliding_window", None) is not None:
         return SLIDING

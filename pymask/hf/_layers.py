@@ -80,7 +80,7 @@ _VERSION = tuple(int(number) for number in transformers.__version__.split(".")[:
 
 
 class Route(NamedTuple):
-    """Only strings, so that torch.compile can take it as a constant."""
+    """How a layer's call is served. It holds only strings, so that torch.compile takes it as a constant."""
 
     module: str  # where the layer's eager function is, if it has one
     function: str
@@ -117,7 +117,7 @@ def route(layer_type: type, config_name: str, keywords: tuple[str, ...]) -> tupl
 
 @functools.cache
 def _find_eager(layer_type: type) -> tuple[str, str]:
-    """It is a global of the nearest class that has a `forward` of its own."""
+    """The module and name of a layer's eager function, a global of the nearest class with a `forward`."""
     for base in layer_type.__mro__:
         if "forward" not in vars(base) or base.__module__ not in sys.modules:
             continue

@@ -190,7 +190,7 @@ def _own_rule(
 
 
 def _after_left_padding(rule: Formula, tokens: int) -> Operand | None:
-    """transformers starts a row's chunks at its first real token."""
+    """Positions that start at each row's first real token, as transformers' chunks do."""
     for part in rule.parts if isinstance(rule, AllOf) else (rule,):
         if isinstance(part, Padding):
             valid = part.valid.tensor
@@ -200,7 +200,7 @@ def _after_left_padding(rule: Formula, tokens: int) -> Operand | None:
 
 
 def _on_keys(pattern: Pattern, tokens: int, first: int, length: int) -> Formula:
-    """A table has a column for every token, whereas a layer's cache may hold fewer keys, or more."""
+    """Fits a table, which has a column for every token, to the keys that a layer's cache holds."""
     if not isinstance(pattern, FromDense) or (first, length) == (0, tokens):
         return pattern
     size = pattern.arguments()["block_size"]

@@ -7,19 +7,19 @@ from typing import Any
 from .._backends.request import Request
 from .._patterns.functions.pattern import SplitFunction
 
-_MOST_KNOWN = 256
+_MAX_KNOWN = 256
 _known: dict[Hashable, SplitFunction] = {}
 
 
 def to_pattern(
     function: Callable[..., Any], batch: int, place: Callable[[], Request], is_eager: bool
 ) -> SplitFunction | None:
-    """None if the function cannot be wholly split. `place` gives the rows and columns."""
+    """Splits a mask function on the geometry that `place` gives. It is None unless all of it splits."""
     identity = _identity(function) if is_eager else None
     pattern = None if identity is None else _known.get(identity)
     if pattern is None:
         pattern = SplitFunction.of(function, batch, place().geometry)
-        if pattern is not None and pattern.is_general and identity is not None and len(_known) < _MOST_KNOWN:
+        if pattern is not None and pattern.is_general and identity is not None and len(_known) < _MAX_KNOWN:
             pattern.cache_key = identity
             _known[identity] = pattern
     return pattern

@@ -21,7 +21,7 @@ from ._upstream import Upstream
 
 
 class MaskBuilders:
-    """Each method takes the arguments of the upstream function that it replaces."""
+    """The mask builders for transformers' registry. Each takes the arguments of the one that it replaces."""
 
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream

@@ -12,7 +12,7 @@ _MANY_CELLS = 2**20
 
 
 class Counts(dict[str, int]):
-    """Programs compare it with a dict of two keys, so the third is stored only once it is above 0."""
+    """The counts of `stats`. Programs compare them with two keys, so a third is stored only above 0."""
 
     def __missing__(self, name: str) -> int:
         if name != "dense_layers":

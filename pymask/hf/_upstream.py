@@ -32,7 +32,7 @@ _SKIP_ARGUMENTS = {
 
 
 class Upstream:
-    """Raises RuntimeError for an interface with anything in it that pymask does not know."""
+    """transformers' own mask functions. It raises RuntimeError if their interface has anything unknown."""
 
     def __init__(self) -> None:
         try:
@@ -69,7 +69,7 @@ class Upstream:
             ) from error
 
     def _drops_full_padding(self, masking: Any) -> bool:
-        """Newer versions ignore flex padding of all ones, which opens the keys past its end."""
+        """Whether flex padding of all ones is ignored, which opens the keys past its end."""
         zero = torch.zeros((), dtype=torch.long, device="cpu")
         rows = {"cache_position": zero[None]} if "cache_position" in self.parameters else {"q_length": 1}
         # Building the BlockMask would compile, and its mask_mod is enough.

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..._core.primitives import INDEX, Lowered, Ranges, Table, at_index
 from .sides import KEY, QUERY, Side, Term, Value, axes_of, side_of
 
-_MOST_ENTRIES = 2**31 - 1
+_MAX_ENTRIES = 2**31 - 1
 _LARGEST_COPY = 2**26
 
 
@@ -19,7 +19,7 @@ class Lookup(Value):
         self.indices = indices
 
     def gathered(self) -> Side:
-        """For indices of one side."""
+        """Carries out the lookup, whose indices are all of one side."""
         indices = [index.data() if isinstance(index, Side) else index for index in self.indices]
         if len(self.shape) > 0:
             count = torch.broadcast_shapes(
@@ -30,11 +30,11 @@ class Lookup(Value):
         return side_of(self.axes, self.table[tuple(indices)])
 
     def as_test(self) -> Lowered | None:
-        """For a bool that both sides index."""
+        """The Table primitive of a bool tensor that both sides index."""
         of_keys = [dim for dim, index in enumerate(self.indices) if axes_of(index) & KEY]
         of_rows = [dim for dim in range(len(self.indices)) if dim not in of_keys]
         (row, rows), (column, columns) = self._flat_index(of_rows), self._flat_index(of_keys)
-        if rows > _MOST_ENTRIES or columns > _MOST_ENTRIES:
+        if rows > _MAX_ENTRIES or columns > _MAX_ENTRIES:
             return None
         return Table(
             at_index(row),

@@ -23,7 +23,7 @@ from .sides import (
 )
 from .sums import Difference, Distance, Remainder, TwoSided
 
-_MOST_TESTS = 128
+_MAX_TESTS = 128
 
 _SPELLINGS = {
     "add": "radd",
@@ -62,9 +62,7 @@ class Predicate(Value):
 
     def __init__(self, axes: int, test: Lowered) -> None:
         super().__init__(axes, torch.bool)
-        self.test = (
-            test if len(leaves(test)) <= _MOST_TESTS else Undecided(f"it has over {_MOST_TESTS} tests")
-        )
+        self.test = test if len(leaves(test)) <= _MAX_TESTS else Undecided(f"it has over {_MAX_TESTS} tests")
 
 
 class Undecided(Primitive):
@@ -142,7 +140,7 @@ def _as_subtraction(name: str, operands: list[Any]) -> tuple[str, list[Any]]:
 
 
 def on_one_side(name: str, operands: list[Any], run: Callable[[], torch.Tensor]) -> Side | None:
-    """For an operation on single values, which needs no vmap. `run` does it on the operands' data."""
+    """Applies an operation to single values of one side. `run` does it on their data, without vmap."""
     if not _are_exact(operands):
         return None
     axes = axes_of(*operands)
@@ -165,7 +163,9 @@ def on_one_side(name: str, operands: list[Any], run: Callable[[], torch.Tensor])
                 result = Side(axes, torch.bool, other.data)
                 result.test, result.source = other.test, other.source
                 return result
-    max_abs = max(max_abs_of(operand) for operand in operands[name == "where" :] if operand is not None)
+    if name == "where":  # its condition does not bound its result
+        _, *operands = operands
+    max_abs = max(max_abs_of(operand) for operand in operands if operand is not None)
     return side_of(axes, run(), max_abs if name in _NEVER_GROW else None)
 
 

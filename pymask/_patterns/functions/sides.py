@@ -31,7 +31,7 @@ class Value:
 
 
 class Side(Value):
-    """Its data is `[1 or B, 1 or H, 1 or length, *shape]`, and is worked out only if something needs it."""
+    """A value of one side. Its data is `[1 or B, 1 or H, 1 or length, *shape]`, and is made when needed."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Side(Value):
         return self.source
 
     def as_test(self, kv_len: int) -> Lowered:
-        """Of a bool."""
+        """The primitive that holds where this bool is true."""
         if self.test is not None:
             return self.test
         if self.axes & QUERY:

@@ -1,7 +1,7 @@
 """Calls a mask_mod on stand-ins, and keeps track of what each tensor in it stands for.
 
 A stand-in is a meta tensor, so the function sees the right type, dtype and shape, and nothing that
-slips past this mode can read a wrong value. Whatever the splitter does not know, it never guesses.
+gets past this mode can read a wrong value. Whatever the splitter does not know, it never guesses.
 """
 
 from collections.abc import Callable
@@ -52,7 +52,7 @@ _COMPARISONS = ("eq", "ne", "le", "lt", "ge", "gt")
 
 class Split(NamedTuple):
     lowered: Lowered  # it may hold Undecided tests
-    axes: int
+    axes: int  # which of SAMPLE, HEAD, QUERY and KEY it varies with
     is_general: bool  # it is right for any geometry of natural positions
 
 
@@ -102,7 +102,7 @@ def _value_of(argument: Any) -> Any:
 
 
 def _bitwise_op(func: Callable[..., Tensor], one: Any, other: Any) -> Side | None:
-    """A space-filling curve takes dozens of these steps, of which there is nothing to find out."""
+    """Runs a bitwise op on one side, unexamined. A space-filling curve takes dozens of these steps."""
     if not (isinstance(one, Side) and one.dtype is torch.int64 and one.is_integer()):
         return None
     if isinstance(other, Side) and other.axes == one.axes and other.is_integer():
@@ -192,17 +192,9 @@ class _Splitter(TorchFunctionMode):
                 return self.stand_in(bits)
         given = flattened((args, kwargs))
         values = [_value_of(item) for item in given]
-        if self.device != _META:
-            if any(isinstance(value, Tensor) and value.is_meta for value in values):
-                raise RuntimeError("a stand-in was used where the splitter could not see")
-            # Compiled code may have read a stand-in's device.
-            if any(isinstance(item, torch.device) and item == _META for item in given):
-                args, kwargs = _mapped(self._real_device, (args, kwargs))
+        args, kwargs = self._on_real_device(given, args, kwargs)
         writes = (
-            (name.endswith("_") and name not in NAMES)
-            or name in _IN_PLACE
-            or name == "setitem"
-            or "out" in kwargs
+            (name.endswith("_") and name not in NAMES) or name in (*_IN_PLACE, "setitem") or "out" in kwargs
         )
         if not any(isinstance(value, Value) for value in values):
             if self.holds_tables and (
@@ -232,8 +224,18 @@ class _Splitter(TorchFunctionMode):
         ]
         return stand_ins
 
-    def _real_device(self, item: Any) -> Any:
-        return self.device if isinstance(item, torch.device) and item == _META else item
+    def _on_real_device(self, given: list[Any], args: Any, kwargs: Any) -> Any:
+        """Puts the mask's device for "meta", which compiled code may have read off a stand-in."""
+
+        def is_meta(item: Any) -> bool:
+            return isinstance(item, torch.device) and item == _META
+
+        if self.device != _META:
+            if any(isinstance(_value_of(item), Tensor) and item.is_meta for item in given):
+                raise RuntimeError("a stand-in was used where the splitter could not see")
+            if any(is_meta(item) for item in given):
+                return _mapped(lambda item: self.device if is_meta(item) else item, (args, kwargs))
+        return args, kwargs
 
     def _is_own_device(self, item: object) -> bool:
         return isinstance(item, torch.device) and item == self.device
@@ -241,7 +243,7 @@ class _Splitter(TorchFunctionMode):
     def _metadata_op(
         self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """A question about a tensor's kind, or a new tensor like it, is put to a real one."""
+        """Puts a question about a stand-in's kind to a real tensor, or makes a new tensor like it."""
         value = _value_of(args[0])
         is_single = (
             name in ("new_ones", "new_zeros") and len(flattened((args[1:], kwargs.get("size", ())))) == 0
@@ -304,6 +306,7 @@ class _Splitter(TorchFunctionMode):
     def _exact_op(
         self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Value | None:
+        """Applies an operation whose meaning is known, or gives None."""
         first = _value_of(args[0]) if args else None
         if name == "getitem":
             return self._looked_up(first, args[1] if type(args[1]) is tuple else (args[1],))
@@ -391,7 +394,9 @@ class _Splitter(TorchFunctionMode):
                 args[0],
                 tuple(
                     0
-                    if isinstance(index, Tensor) and index.dim() == 0 and index.dtype in INT_DTYPES[:2]
+                    if isinstance(index, Tensor)
+                    and index.dim() == 0
+                    and index.dtype in (torch.int64, torch.int32)
                     else index
                     for index in indices
                 ),
@@ -402,7 +407,7 @@ class _Splitter(TorchFunctionMode):
         return _mapped(lambda out: Unknown(axes, out.dtype, tuple(out.shape), reason), func(*args, **kwargs))
 
     def _under_vmap(self, func: Callable[..., Any], arguments: Any, sides: list[Any], axes: int) -> Any:
-        """The function is written for single values, and vmap runs it on many as torch itself would."""
+        """Runs an operation for single values on all of one side, under vmap as torch itself would."""
 
         def run(*data: Tensor) -> Any:
             def real(item: Any) -> Any:

@@ -25,7 +25,7 @@ from .sides import (
 
 
 class TwoSided(Value):
-    """Each method gives None where it cannot be exact."""
+    """An integer that depends on both sides. Each comparison gives None where it cannot be exact."""
 
     def at_most(self, bound: Term) -> Lowered | None:
         raise NotImplementedError
@@ -122,7 +122,7 @@ class Difference(TwoSided):
 
 
 def _in_wrapped_range(value: Side, first: Side, last: Side) -> Lowered:
-    """Going up from `first`, and round if need be, `value` comes no later than `last`."""
+    """Tests that `value` is from `first` to `last`, going up and wrapping round if need be."""
     goes_round = side_of(first.axes | last.axes, first.data() > last.data()).as_source()
     flag = QueryFlag(goes_round) if first.axes & QUERY else KeyFlag(goes_round)
     from_first, to_last = at_most(first, value), at_most(value, last)
