@@ -30,6 +30,9 @@ def main() -> int:
     )
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--runs", type=int, default=1, help="report the median and range of this many")
+    parser.add_argument(
+        "--shrink", type=int, default=1, help="divide the lengths of thresholds and by_hand, to rehearse them"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
@@ -37,7 +40,7 @@ def main() -> int:
     torch.manual_seed(0)
     # The targets were set for torch's default, under which only pymask's outputs get huge pages.
     has_huge_pages = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
-    report = Report(arguments.device, has_targets=not has_huge_pages)
+    report = Report(arguments.device, has_targets=not has_huge_pages, shrink=arguments.shrink)
     hardware = torch.cuda.get_device_name(report.device) if report.device.type == "cuda" else "CPU, 2 threads"
     print(f"{hardware}; torch {torch.__version__}; transformers {transformers.__version__}")
     if has_huge_pages:

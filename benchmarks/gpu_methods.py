@@ -57,10 +57,12 @@ def thresholds(report: Report) -> None:
         report.goal(f'{title}: "auto" over the faster method, worst case', worst, most=1.25, on="cuda")
 
     def padded(batch: int, q_len: int, kv_len: int) -> tuple[list[Tensor], pm.Mask]:
+        q_len, kv_len = (length if length < 100 else length // report.shrink for length in (q_len, kv_len))
         mask = pm.causal() & pm.padding(left_padding(device, batch, kv_len))
         return grouped(device, batch, q_len, kv_len), mask
 
     def packed(length: int) -> tuple[list[Tensor], pm.Mask]:
+        length //= report.shrink
         return grouped(device, 2, length, length), pm.causal() & pm.documents(
             document_ids(length, device, 500)
         )
@@ -80,7 +82,8 @@ def thresholds(report: Report) -> None:
         softcap=50.0,
     )
     windows = {
-        f"{n} tokens": (grouped(device, 1, n, n), pm.sliding_window(512)) for n in (2**12, 2**13, 12288)
+        f"{n} tokens": (grouped(device, 1, *[n // report.shrink] * 2), pm.sliding_window(512))
+        for n in (2**12, 2**13, 12288)
     }
     sweep(
         "Compiled, with dropout", "tiles", windows, torch.compile(pm.attention, dynamic=True), dropout_p=0.1
@@ -89,7 +92,7 @@ def thresholds(report: Report) -> None:
 
 def by_hand(report: Report) -> None:
     """The rivals' masks are ready, whereas pymask makes its own in each call."""
-    device, length = report.device, 8192
+    device, length = report.device, 8192 // report.shrink
     if device.type != "cuda":
         return
     from torch.nn.attention.varlen import varlen_attn

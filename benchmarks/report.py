@@ -42,8 +42,8 @@ def percent(share: float) -> Figure:
 class Report:
     """A suite's runs give the same rows and goals in the same order. The last run prints them."""
 
-    def __init__(self, device: torch.device, has_targets: bool = True) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, has_targets: bool = True, shrink: int = 1) -> None:
+        self.device, self.shrink = device, shrink
         self.missed: list[str] = []
         self._has_targets = has_targets
         self._results: list[tuple[str, ...]] = []

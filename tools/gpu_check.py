@@ -89,7 +89,7 @@ def sanitizers_and_speed(stages: list[str], is_rehearsal: bool) -> list[Batch]:
         sanitizer = [] if is_rehearsal else ["compute-sanitizer", "--tool", tool, *options]
         command = [*settings, *sanitizer, *PYTEST, *SANITIZED_TESTS]
         sanitized.append(Step(f"compute-sanitizer {tool}", command, log=f"{tool}.log"))
-    benchmark = [sys.executable, "-m", "benchmarks", "--device", "cuda"]
+    benchmark = [sys.executable, "-m", "benchmarks", "--device", "cuda", *["--shrink=16"] * is_rehearsal]
     timed = [[Step(f"Benchmark {suite}", [*benchmark, suite], is_speed=True)] for suite in BENCHMARKS]
     return [sanitized] * ("sanitizers" in stages) + timed * ("speed" in stages)
 
