@@ -11,8 +11,8 @@ MOCK_READY := $(MOCK_VENV)/.installed $(VENV)/.built
 MOCK := $(MOCK_VENV)/bin/python tests/mock_gpu
 RELEASE_NVCC := $(abspath $(RELEASE_CUDA))/bin/nvcc
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
-SANITIZED_TESTS := tests/test_kernels.py tests/test_kernel_edges.py tests/test_simulated_cuda.py \
-	tests/test_fuzz.py
+SANITIZED_TESTS := tests/csrc/test_kernels.py tests/csrc/test_kernel_edges.py tests/csrc/test_simulated_cuda.py \
+	tests/csrc/test_fuzz.py
 
 .PHONY: demo test sanitize fuzz plant-faults mutate test-transformers sweep lint machine-code bench \
 	bench-huge-pages gallery wheel wheel-check test-release-ptx gpu-check gpu-rehearsal test-mock-gpu \
@@ -32,11 +32,11 @@ sanitize: $(READY)
 
 test-mock-gpu: $(MOCK_READY)
 	PYMASK_REQUIRE_CUDA=1 $(MOCK) python -m pytest -q -n 2 -rsfE -m gpu $(ARGS)
-	$(MOCK) --interpret python -m pytest -q -n 2 tests/test_flex_interpreted.py
+	$(MOCK) --interpret python -m pytest -q -n 2 tests/attention/test_flex_interpreted.py
 
 test-flex-gpus: $(MOCK_READY)
 	for sm in 80 86 100; do \
-		$(MOCK) --sm $$sm python -m pytest -q -n 2 -m gpu tests/test_flex_training.py || exit; \
+		$(MOCK) --sm $$sm python -m pytest -q -n 2 -m gpu tests/outputs/test_mask_mod_gpu.py || exit; \
 	done
 
 fuzz:

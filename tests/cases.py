@@ -473,3 +473,10 @@ class _Generator:
 
     def _opaque(self):
         return self._mask_mod(unsplittable)
+
+
+def some_cases(count, longest):
+    for seed in range(count):
+        case = random_case(random.Random(seed), longest=longest)
+        if (dense := case.dense()).numel():
+            yield case, dense, random.Random(seed)

@@ -33,13 +33,13 @@ MAX_WORKERS = 12
 
 # Every test is in exactly one of these stages.
 TESTS = {
-    "kernels": "not (test_flex_training or attention or hf)",
-    "attention": "(attention or hf) and not test_flex_training",
-    "flex": "test_flex_training",
+    "kernels": "not (test_mask_mod_gpu or attention or hf)",
+    "attention": "(attention or hf) and not test_mask_mod_gpu",
+    "flex": "test_mask_mod_gpu",
 }
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
 SANITIZED_TESTS = [
-    *("tests/test_kernels.py", "tests/test_kernel_edges.py"),
+    *("tests/csrc/test_kernels.py", "tests/csrc/test_kernel_edges.py"),
     *("-k", "strided_out or wide_mask or block or tree or runs"),
 ]
 # The most wanted come first, in case time runs out.

@@ -21,8 +21,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 TREE = ROOT / "build/mutated"
-TESTS = ["tests/test_kernel_edges.py", "tests/test_simulated_cuda.py", "tests/test_kernels.py"]
-COSTS = "tests/test_cuda_costs.py"
+TESTS = ["tests/csrc/test_kernel_edges.py", "tests/csrc/test_simulated_cuda.py", "tests/csrc/test_kernels.py"]
+COSTS = "tests/csrc/test_cuda_costs.py"
 SECONDS_FOR_A_TEST = 20
 # The tests that can reach a file, where that is not all of them.
 REACHED_BY = {

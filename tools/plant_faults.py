@@ -35,7 +35,11 @@ FAULTS = {
 
 
 def first_failure(tree: Path) -> str | None:
-    tests = ["tests/test_kernel_edges.py", "tests/test_kernels.py", "tests/test_simulated_cuda.py"]
+    tests = [
+        "tests/csrc/test_kernel_edges.py",
+        "tests/csrc/test_kernels.py",
+        "tests/csrc/test_simulated_cuda.py",
+    ]
     command = [
         ROOT / "tools/sanitized.sh",
         sys.executable,

@@ -11,6 +11,6 @@ run_on() {
   PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$folder python -m pytest -p xdist -q "${@:2}"
 }
 
-run_on 4.44.2 tests/hf/test_legacy.py -k cache_position
-run_on 4.57.6 tests/hf -n 2
-run_on 5.17.0 tests/hf -n 2
+run_on 4.44.2 tests/test_legacy.py -k cache_position
+run_on 4.57.6 tests/hf tests/test_legacy.py -n 2
+run_on 5.17.0 tests/hf tests/test_legacy.py -n 2

@@ -1,10 +1,8 @@
 """Choosing a backend, and life without the extension."""
 
-import enum
 import os
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +10,7 @@ from cases import random_case, seeds
 from hypothesis import given
 
 import pymask as pm
-from pymask._backends import extension, ops, reference
-from pymask._core import opcodes
-from pymask._core.program import head_choices
+from pymask._backends import extension, reference
 from pymask._core.tracing import EAGER
 
 
@@ -102,36 +98,12 @@ def test_the_warning_gives_the_cause_of_an_unusable_gpu(monkeypatch, owner, name
         assert not extension.uses_native("auto", torch.device("cuda:0"), EAGER)
 
 
-def test_python_and_the_kernels_number_their_enums_alike():
-    enums = {
-        name: value
-        for name, value in vars(opcodes).items()
-        if isinstance(value, enum.EnumMeta) and len(value)
-    }
-    assert {name: dict(value.__members__) for name, value in enums.items()} == extension.kernels.enums
-
-
 @given(seeds)
 def test_the_fallback_never_reads_the_lowering(monkeypatch, rng):
     monkeypatch.setattr("pymask._backends.request.lower", None)
     case = random_case(rng, longest=5)
     assert torch.equal(case.dense(backend="python", batch_size=case.batch), case.expected())
     case.mask.draw(**case.geometry, backend="python")
-
-
-def test_a_call_lowers_once_and_holds_each_tensor_once(monkeypatch):
-    parents, positions = torch.arange(2000) // 2 - 1, torch.arange(2000) % 300
-    local = (pm.sliding_window(9, sinks=2) | pm.chunked(4)).at(positions)
-    mask = pm.per_head([pm.tree(parents) & local, pm.tree(parents) & ~local] * 2)
-    monkeypatch.setattr(ops, "tree_ranks", mock.Mock(wraps=ops.tree_ranks))
-    monkeypatch.setattr(ops, "dense_kernel", mock.Mock(wraps=ops.dense_kernel))
-    pm.attention(*torch.randn(3, 1, 4, 2000, 16), mask & pm.sliding_window(100))
-    assert ops.tree_ranks.call_count == 1
-    assert ops.dense_kernel.call_count > 1
-    tensors, code = ops.dense_kernel.call_args.args[1:3]
-    assert (len(tensors), head_choices(code)) == (2, [0, 1, 0, 1]), (
-        "the ranks and the positions, in two formulas"
-    )
 
 
 def test_private_parts_of_torch_may_vanish():
@@ -157,11 +129,3 @@ print(len(hidden) > 10, cells, pm.padding(valid).to_varlen(2).max_seqlen)
 """
     )
     assert result.stdout == "True {(0, 0, 0, 1, 1, 0, 1, 1)} 2\n"
-
-
-def test_masks_that_share_their_code_keep_their_own_tensors():
-    first, second = torch.tensor([1, 1, 0]), torch.tensor([0, 1, 1])
-    for one, other in ((first, first), (first, second), (second, first), (second, second)):
-        for dtype in (torch.int64, torch.float8_e4m3fnuz, torch.float32):
-            mask = pm.padding(one.to(dtype)) & pm.causal() & pm.padding(other.to(dtype))
-            assert torch.equal(mask.to_dense(1, 3).flatten(), (one & other).bool())

@@ -12,6 +12,7 @@ from attention_cases import (
 )
 from cases import seeds
 from hypothesis import given, settings
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pymask as pm
 
@@ -202,3 +203,17 @@ def test_nested_tensors_are_sent_to_documents(layout):
     nested = torch.nested.nested_tensor([torch.ones(3, 2, 8), torch.ones(5, 2, 8)], layout=layout)
     with pytest.raises(TypeError, match=r"pymask\.documents"):
         pm.attention(*[nested.transpose(1, 2)] * 3, pm.causal())
+
+
+@pytest.mark.parametrize("method", ["auto", "dense"])
+@pytest.mark.parametrize("key_shape", [(1, 4), (2, 1), (1, 1)])
+def test_shared_keys_reach_a_fused_kernel(device, method, key_shape):
+    query, key = (
+        torch.randn(*sizes, 90, 16, device=device, dtype=torch.float16) for sizes in ((2, 4), key_shape)
+    )
+    for mask in (pm.causal(), pm.sliding_window(9)):
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+            actual = pm.attention(query, key, key, mask, method=method)
+        assert_same_with_gradients(
+            actual, reference(query, key, key, mask.to_dense(90, device=device)), [], 1e-2
+        )

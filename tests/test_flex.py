@@ -4,10 +4,10 @@ import inspect
 
 import pytest
 import torch
-from cases import TABLES, assert_same_bits, seeds
+from cases import assert_same_bits, seeds
+from flex_checks import assert_same_block_mask, torchs_mask
 from hypothesis import given, note, settings
 from programs import BATCH, HEADS, LONGEST, random_program
-from test_splitter import torchs_mask
 from torch.nn.attention import flex_attention as theirs
 
 import pymask as pm
@@ -17,17 +17,6 @@ OPTIONS = [
     for name in inspect.signature(theirs.create_block_mask).parameters
     if "_" in name[1:] and name.islower()
 ]
-
-
-def assert_same_block_mask(*arguments, **options):
-    actual, expected = (module.create_block_mask(*arguments, **options) for module in (pm.flex, theirs))
-    assert type(actual) is type(expected)
-    assert vars(actual).keys() == vars(expected).keys() >= set(TABLES)
-    for name, value in vars(expected).items():
-        if isinstance(value, torch.Tensor):
-            assert_same_bits(getattr(actual, name), value)
-        else:
-            assert getattr(actual, name) == value, name
 
 
 @pytest.mark.parametrize("name", ["create_block_mask", "create_mask"])

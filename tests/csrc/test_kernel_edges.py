@@ -4,7 +4,7 @@ import pytest
 import torch
 from cases import DTYPES, assert_same_bits, assert_same_blocks, random_case, seeds
 from hypothesis import given, settings
-from test_cuda_costs import MASKS
+from usual_masks import MASKS
 
 import pymask as pm
 from pymask._backends import extension, native, reference

@@ -11,7 +11,7 @@ import pytest
 
 pytestmark = pytest.mark.toolchain
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 check = SimpleNamespace(**runpy.run_path(str(ROOT / "tools/gpu_check.py")))
 
 

@@ -6,8 +6,7 @@ import re
 import pytest
 import torch
 from cases import assert_same_tables
-from test_flex import assert_same_block_mask
-from test_splitter import is_split
+from flex_checks import assert_same_block_mask, is_split
 from torch.nn.attention import flex_attention as theirs
 
 import pymask as pm

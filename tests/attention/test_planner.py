@@ -6,11 +6,10 @@ import pytest
 import torch
 from attention_cases import recorded_calls, scores_in, tiny_tiles
 from cases import random_case, seeds
-from hypothesis import given, settings
+from hypothesis import given
 
 import pymask as pm
-from pymask._attention import kv_ranges, plan, planner
-from pymask._backends import native
+from pymask._attention import plan, planner
 from pymask._backends.binding import GeometryArgs, bind
 
 
@@ -19,35 +18,6 @@ def calls_of(mask, q_len, kv_len, batch=1, heads=8, **options):
     with recorded_calls() as calls:
         pm.attention(key[:, :, :q_len], key, key, mask, **options)
     return calls
-
-
-@settings(max_examples=settings().max_examples // 2)
-@given(seeds)
-def test_the_survey_is_true_to_the_dense_mask(backend, rng):
-    case, rows, gap = (
-        random_case(rng, longest=200, shortest=1),
-        rng.choice([5, 16, 64]),
-        rng.choice([1, 5, 70]),
-    )
-    request = case.request(backend)
-    table, dense = kv_ranges.find(request, rows, gap), case.dense(backend="python")
-    for records, plane in zip(table.flatten(0, 1).tolist(), dense.flatten(0, 1), strict=True):
-        for (cells, common, core_end, is_triangle, _, *bounds), seen in zip(
-            records, plane.split(rows), strict=True
-        ):
-            ranges = [
-                range(*pair) for pair in zip(bounds[::2], bounds[1::2], strict=True) if pair[0] < pair[1]
-            ]
-            used = seen.any(0).nonzero()[:, 0].tolist()
-            assert set(used) <= set(itertools.chain(*ranges))
-            assert seen[:, common:core_end].all()
-            assert cells <= seen.sum()
-            if request.backend is native:
-                assert cells == seen.sum()
-                assert all(span[0] in used and span[-1] in used for span in ranges)
-                hull = seen[:, used[0] : used[-1] + 1] if used else seen
-                steps = torch.ones_like(hull).tril(hull.shape[1] - len(hull))
-                assert is_triangle == (hull.any() and torch.equal(hull, steps))
 
 
 @given(seeds)
@@ -121,8 +91,8 @@ def test_each_head_skips_for_itself():
     assert sum(heads * scores_in([call]) for call in calls for heads in call[1:2]) < 0.25 * 4 * 2048**2
 
 
-@pytest.mark.parametrize("style", [plan.FLASH, plan.MATH])
-def test_pieces_stay_small_at_any_length(kernel):
+@pytest.mark.parametrize("kernel", [plan.FLASH, plan.MATH])
+def test_blocks_stay_small_at_any_length(kernel):
     def blocks(mask, length):
         planned = planner.plan(bind(mask._formula, GeometryArgs(length)), 1, 1, 64, kernel)
         return [

@@ -7,26 +7,15 @@ import traceback
 import pytest
 import torch
 from cases import rows_of, seeds, splittable, unsplittable
+from flex_checks import is_split, torchs_mask
 from hypothesis import given, note, settings
 from programs import BATCH, HEADS, LONGEST, random_program
 from torch.nn.attention.flex_attention import and_masks, create_mask, noop_mask, or_masks
 
 import pymask as pm
-from pymask._backends import native, opaque
+from pymask._backends import opaque
 from pymask._backends.binding import GeometryArgs, bind
 from pymask._core.expression import leaves
-
-
-def is_split(function, length=LONGEST, **sizes):
-    return bind(pm.from_mask_mod(function, **sizes)._formula, length).backend is native
-
-
-def torchs_mask(function, *shape):
-    """None if torch does not accept the function."""
-    try:
-        return create_mask(function, *shape, device="cpu")
-    except (RuntimeError, TypeError, OverflowError):
-        return None
 
 
 @settings(max_examples=settings.default.max_examples * 2)

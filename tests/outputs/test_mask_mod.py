@@ -118,7 +118,7 @@ def test_other_block_masks_move_as_before():
 
 
 def test_a_stored_mask_mod_still_loads_and_names_nothing_private():
-    stored = (Path(__file__).parent / "data/mask_mod.pickle").read_bytes()
+    stored = (Path(__file__).parents[1] / "data/mask_mod.pickle").read_bytes()
     assert rows_of(create_mask(pickle.loads(stored), 1, 1, 4, 4, "cpu")) == "1000 1100 1011 0111"
     fresh = pickle.dumps(pm.causal().to_block_mask(4))
     assert {word for _, word, _ in pickletools.genops(fresh) if "pymask" in str(word)[:20]} == {"pymask.flex"}
