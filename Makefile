@@ -43,7 +43,7 @@ fuzz:
 	PYMASK_TEST_EXAMPLES=$(or $(EXAMPLES),5000) $(MAKE) sanitize
 
 plant-faults: $(READY)
-	$(RUN) python tools/plant_faults.py
+	$(RUN) tools/sanitized.sh python tools/mutate_kernels.py --planted
 
 mutate: $(READY)
 	$(RUN) python tools/mutate_kernels.py $(ARGS)

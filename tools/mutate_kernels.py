@@ -16,7 +16,6 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import hypothesis
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -53,44 +52,73 @@ RULES = [
     (r" \+= ", " += 2 * "),
     (r"(?<!int64_t )(task|block)_index\(\)", r"(\g<0> % 32)"),
 ]
+# Faults that the tests must catch, by name: the file, its right code, and the wrong code.
+PLANTED = {
+    "off by one": ("tile_formula.cuh", "cells.begin > 0 ||", "cells.begin > 1 ||"),
+    "dropped tail": ("tile_writer.cuh", "tail > 0", "tail > 1"),
+    "32-bit index": (
+        "dense.cu",
+        "tile.start = job.row(plane, first_row)",
+        "tile.start = job.out + uint32_t(job.row(plane, first_row) - job.out)",
+    ),
+    "misaligned stores": (
+        "tile_writer.cuh",
+        "place & -size_t(kVectorBytes)",
+        "place + 1 - kVectorBytes",
+    ),
+    "missing barrier": ("tree_ranks.cu", "__syncthreads();\n      size +=", "size +="),
+    "read past the padding": ("tile_formula.cuh", "first + columns_ - 1", "first + columns_ - 2"),
+    "every second stretch of keys": ("dense.cu", "first += kStretch", "first += 2 * kStretch"),
+    "only 32 trees": (
+        "tree_ranks.cu",
+        "tree_kernel, job.samples",
+        "tree_kernel, lesser<int64_t>(job.samples, 32)",
+    ),
+}
 
 
 @dataclass(frozen=True)
 class Mutant:
     file: str
-    line: int
-    column: int
+    offset: int  # of `old` in the file
     old: str
     new: str
+    place: str  # file:line:column, or a planted fault's name
 
-    @property
-    def place(self) -> str:
-        return f"{self.file}:{self.line + 1}:{self.column + 1}"
 
-    def applied(self, source: str) -> str:
-        lines = source.split("\n")
-        text = lines[self.line]
-        lines[self.line] = text[: self.column] + self.new + text[self.column + len(self.old) :]
-        return "\n".join(lines)
+def source_of(file: str) -> str:
+    return (TREE / "csrc/cuda" / file).read_text()
 
 
 def all_mutants() -> list[Mutant]:
     return [
-        Mutant(path.name, number, match.start(), match[0], match.expand(new))
+        Mutant(
+            path.name,
+            line.start() + match.start(),
+            match[0],
+            match.expand(new),
+            f"{path.name}:{number}:{match.start() + 1}",
+        )
         for path in sorted((TREE / "csrc/cuda").glob("*.cu*"))
-        for number, line in enumerate(path.read_text().split("\n"))
-        if not line.startswith("#")
+        for number, line in enumerate(re.finditer(r"^.*$", path.read_text(), re.MULTILINE), 1)
+        if not line[0].startswith("#")
         for old, new in RULES
-        for match in re.finditer(old, re.split(r'//|"', line)[0])
+        for match in re.finditer(old, re.split(r'//|"', line[0])[0])
+    ]
+
+
+def planted_mutants() -> list[Mutant]:
+    for file, right, _ in PLANTED.values():
+        if source_of(file).count(right) != 1:
+            raise SystemExit(f"{file} no longer holds {right!r} exactly once")
+    return [
+        Mutant(file, source_of(file).index(right), right, wrong, name)
+        for name, (file, right, wrong) in PLANTED.items()
     ]
 
 
 class EarlyExit:
-    """A pytest plugin. Shrinking a failure takes long, and a mutant may loop for ever."""
-
-    def pytest_configure(self) -> None:
-        hypothesis.settings.register_profile("mutants", hypothesis.settings(), phases=["generate"])
-        hypothesis.settings.load_profile("mutants")
+    """A pytest plugin. It ends a test that a mutant has made loop for ever."""
 
     def pytest_runtest_setup(self) -> None:
         signal.alarm(0)
@@ -123,7 +151,7 @@ def judge(mutant: Mutant) -> str:
 
     path = TREE / "csrc/cuda" / mutant.file
     source = path.read_text()
-    path.write_text(mutant.applied(source))
+    path.write_text(source[: mutant.offset] + mutant.new + source[mutant.offset + len(mutant.old) :])
     try:
         simulator.build(simulator.SANITIZED)
         return "SURVIVED" if passes(REACHED_BY.get(mutant.file, "test")) else "caught"
@@ -143,6 +171,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("places", nargs="*", help="only mutants at these, such as dense.cu or dense.cu:40:7")
     parser.add_argument("--sample", type=int, help="only this many, drawn with a fixed seed")
+    parser.add_argument(
+        "--planted", action="store_true", help="the planted faults, all of which must be caught"
+    )
     arguments = parser.parse_args()
     shutil.copytree(ROOT / "csrc", TREE / "csrc", copy_function=copy_if_changed, dirs_exist_ok=True)
     os.chdir(ROOT)
@@ -153,7 +184,8 @@ def main() -> int:
     if not passes("test"):
         raise SystemExit(f"the tests fail with nothing changed: see {TREE / 'tests.log'}")
     wanted = tuple(f"{place}:" for place in arguments.places) or ""
-    mutants = [mutant for mutant in all_mutants() if f"{mutant.place}:".startswith(wanted)]
+    candidates = planted_mutants() if arguments.planted else all_mutants()
+    mutants = [mutant for mutant in candidates if f"{mutant.place}:".startswith(wanted)]
     random.Random(0).shuffle(mutants)
     verdicts: Counter[str] = Counter()
     # In order of file, each build compiles least.
@@ -161,7 +193,7 @@ def main() -> int:
         verdicts[verdict := judge(mutant)] += 1
         print(f"{verdict}: {mutant.place} {mutant.old.strip()!r} to {mutant.new.strip()!r}", flush=True)
     print(f"caught {verdicts['caught']} of {verdicts['caught'] + verdicts['SURVIVED']}; {len(mutants)} exist")
-    return 0
+    return int(arguments.planted and set(verdicts) != {"caught"})
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from filelock import FileLock
 from . import ptx
 
 HERE = Path(__file__).parent
-# tools/plant_faults.py points this at an altered copy.
+# tools/mutate_kernels.py points this at an altered copy.
 TREE = Path(os.environ.get("PYMASK_SIMULATED_TREE", HERE.parents[1]))
 SANITIZED = os.environ.get("PYMASK_SANITIZED") == "1"
 NVCC = shutil.which(os.environ.get("CUDACXX", "nvcc")) or shutil.which("/usr/local/cuda/bin/nvcc")
