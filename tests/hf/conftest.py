@@ -15,6 +15,13 @@ def tiny_tiles():
 
 
 @pytest.fixture
+def real_costs():
+    """Enables pymask, with the planner as users have it."""
+    with pm.hf.enabled():
+        yield
+
+
+@pytest.fixture
 def no_dense_mask():
     from pymask.hf import _deferred
 

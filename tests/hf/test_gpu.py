@@ -11,13 +11,11 @@ import pymask as pm
 from pymask._attention import dispatcher
 from pymask.testing import assert_same_generation
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*pymask:RuntimeWarning")]
-
-
-@pytest.fixture(autouse=True)
-def _enabled():
-    with pm.hf.enabled():
-        yield
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.usefixtures("real_costs"),
+    pytest.mark.filterwarnings("error:.*pymask:RuntimeWarning"),
+]
 
 
 def on_gpu(inputs):
