@@ -11,24 +11,28 @@ MOCK_READY := $(MOCK_VENV)/.installed $(VENV)/.built
 MOCK := $(MOCK_VENV)/bin/python tests/mock_gpu
 RELEASE_NVCC := $(abspath $(RELEASE_CUDA))/bin/nvcc
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 SANITIZED_TESTS := tests/csrc/test_kernels.py tests/csrc/test_kernel_edges.py tests/csrc/test_simulated_cuda.py \
 	tests/csrc/test_fuzz.py
 
 .PHONY: demo test sanitize fuzz plant-faults mutate test-transformers sweep lint machine-code bench \
 	bench-huge-pages gallery wheel wheel-check test-release-ptx gpu-check gpu-rehearsal test-mock-gpu \
-	test-flex-gpus
+	test-flex-gpus test-quick format
 
 demo: $(VENV)/.built
 	$(BIN)/python -m pymask
 
 # The workers share their cores, which threads that spin while they wait would waste.
-test sanitize test-mock-gpu test-flex-gpus: export OMP_WAIT_POLICY ?= passive
+test test-quick sanitize test-mock-gpu test-flex-gpus: export OMP_WAIT_POLICY ?= passive
 test: $(READY)
 	$(RUN) python -m pytest -q -n 2 $(ARGS)
 	$(MAKE) --no-print-directory sanitize
 
 sanitize: $(READY)
 	$(RUN) tools/sanitized.sh python -m pytest -q -n 2 --capture=sys -m "not gpu" $(SANITIZED_TESTS)
+
+test-quick: $(READY)
+	$(RUN) python -m pytest -q -n 2 --quick $(ARGS)
 
 test-mock-gpu: $(MOCK_READY)
 	PYMASK_REQUIRE_CUDA=1 $(MOCK) python -m pytest -q -n 2 -rsfE -m gpu $(ARGS)
@@ -58,8 +62,12 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \
-		| xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
 
 machine-code: $(READY)
 	$(BIN)/python tools/machine_code.py

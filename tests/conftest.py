@@ -28,7 +28,14 @@ settings.register_profile(
 settings.load_profile("pymask")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="fewer random cases, and no slow test")
+
+
 def pytest_configure(config):
+    if config.getoption("quick"):
+        settings.register_profile("quick", settings(), max_examples=24)
+        settings.load_profile("quick")
     # Random cases are mistakes on purpose. The tests of the warning and of the manual make it an error.
     config.addinivalue_line("filterwarnings", "ignore::pymask.MaskWarning")
     if not pymask.build_info()["native"]:
@@ -53,8 +60,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        is_slow = any(map(item.get_closest_marker, ("slow", "toolchain", "download")))
+        if config.getoption("quick") and (is_slow or "fresh_dynamo" in item.fixturenames):
+            item.add_marker(pytest.mark.skip("too slow for a quick run"))
         if mock_gpu.IS_ACTIVE and (marker := item.get_closest_marker("real_gpu")):
             item.add_marker(pytest.mark.skip(f"the mock GPU cannot serve it: {marker.args[0]}"))
 

@@ -66,10 +66,12 @@ def test_a_video_mask_in_compiled_flex(fresh_dynamo):
     assert result["blocks"].sparsity() > 50
 
 
+@pytest.mark.slow
 def test_two_ranks():
     assert run(ROOT / "examples/context_parallel.py").count("built [1, 1, 512, 1024]") == 2
 
 
+@pytest.mark.slow
 def test_demo():
     output = run("-m", "pymask")
     assert "···■■■" in output

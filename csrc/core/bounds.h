@@ -5,7 +5,8 @@
 
 namespace pymask {
 
-// What a tile holds, numbered as in pymask/_core/opcodes.py. From bounds alone, kPartial is undecided.
+// What a tile holds, numbered as in pymask/_core/opcodes.py. From bounds alone, kPartial is
+// undecided.
 enum TileState : uint8_t { kFull = 1, kEmpty = 2, kPartial = kFull | kEmpty };
 
 // One test's extremes over the intervals of some queries, or of some keys.

@@ -12,23 +12,23 @@ namespace pymask {
 
 // q and k are the values that a step's two sources give.
 enum class Relation : uint8_t {
-  kMerge,      // no test: joins the two topmost results
-  kAlways,     // true
-  kBand,     // q - left <= k <= q + right
-  kSinks,      // 0 <= k < size and k <= q
-  kSameChunk,      // k // size == q // size
-  kUpToChunk,      // k // size <= q // size
-  kSameResidue,    // k % size == q % size
-  kSameGroup,      // k == q >= 0
-  kKeyWithin,     // k lies in `fixed`
-  kKeyBelow,      // k < data[sample]
-  kKeyFlag,    // k != 0
-  kQueryFlag,  // q != 0
-  kSameSegment,    // no boundary in data separates q from k
+  kMerge,        // no test: joins the two topmost results
+  kAlways,       // true
+  kBand,         // q - left <= k <= q + right
+  kSinks,        // 0 <= k < size and k <= q
+  kSameChunk,    // k // size == q // size
+  kUpToChunk,    // k // size <= q // size
+  kSameResidue,  // k % size == q % size
+  kSameGroup,    // k == q >= 0
+  kKeyWithin,    // k lies in `fixed`
+  kKeyBelow,     // k < data[sample]
+  kKeyFlag,      // k != 0
+  kQueryFlag,    // q != 0
+  kSameSegment,  // no boundary in data separates q from k
   kAncestor,  // k is q's ancestor in the tree that data ranks, which starts at size + extra[sample]
   kRanges,    // data[q, r] <= k <= extra[q, r] for some r
   kSelection,  // k // key_block == data[q // query_block, r] >= 0 for some r
-  kTable,     // data[q // query_block, k // key_block] != 0
+  kTable,      // data[q // query_block, k // key_block] != 0
 };
 
 enum class Join : uint8_t { kPush, kAnd, kOr };

@@ -114,7 +114,8 @@ void kv_ranges(const Program& program, const RangeJob& job) {
   const int64_t q_block_cost = lesser(job.q_block_size, rows) * (kWordKeys + columns / kWordKeys);
   for_each_piece(program.planes(), job.q_blocks, q_block_cost, [&](int64_t flat, Span q_blocks) {
     QBlockRecorder recorder(job, columns);
-    const Span piece{q_blocks.begin * job.q_block_size, lesser(q_blocks.end * job.q_block_size, rows)};
+    const Span piece{q_blocks.begin * job.q_block_size,
+                     lesser(q_blocks.end * job.q_block_size, rows)};
     produce_rows(program, program.plane(flat), piece, [&](int64_t row) {
       const bool ends_q_block = (row + 1) % job.q_block_size == 0 || row + 1 == rows;
       return RangeSink{recorder, flat * job.q_blocks + row / job.q_block_size, ends_q_block};

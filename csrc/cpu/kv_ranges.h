@@ -1,5 +1,5 @@
-// Finds which keys each block of queries sees, for planning attention. Plans are made on the host, so
-// this has no CUDA twin.
+// Finds which keys each block of queries sees, for planning attention. Plans are made on the host,
+// so this has no CUDA twin.
 #pragma once
 
 #include "core/program.h"

@@ -75,7 +75,8 @@ __global__ void __launch_bounds__(kLines* kLanes, 1)
     job.full_counts[flat_line] = full.total;
   }
   lines.walk([&](int64_t tile, int state) {
-    const int64_t mixed_slot = partial.slot_for(tile, state), full_slot = full.slot_for(tile, state);
+    const int64_t mixed_slot = partial.slot_for(tile, state),
+                  full_slot = full.slot_for(tile, state);
     if (tile >= job.length) return;
     job.partial_indices[flat_line * job.length + mixed_slot] = int32_t(tile);
     job.full_indices[flat_line * job.length + full_slot] = int32_t(tile);

@@ -112,7 +112,8 @@ __device__ __forceinline__ void write_tile(const DenseJob& job, const OutputTile
     const BitRow words = bottom_row(shape, lane_index()).from(first);
     // The tile's last word has none after it.
     const uint32_t next = first % kLanes + count > kLanes ? words[1] : 0;
-    const uint32_t bits = tile.state == kPartial ? __funnelshift_r(words[0], next, first) : same_bits;
+    const uint32_t bits =
+        tile.state == kPartial ? __funnelshift_r(words[0], next, first) : same_bits;
     write_scrap<Cell>(job, reinterpret_cast<char*>(cells + first), count * sizeof(Cell), bits);
   };
   const uint32_t columns = tile.columns_left;

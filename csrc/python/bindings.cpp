@@ -105,7 +105,8 @@ void kv_ranges(py::handle output, py::list tensors, Numbers code, Numbers geomet
   const Tensor out(output, "out");
   if (out.device != kCpu || out.rank != 4) refuse("out", "must be [B, H, q_blocks, N], on the CPU");
   if (columns < 1) refuse("kv_len", "must be at least 1");
-  if (q_block_size < 1 || q_block_size > kMaxLength) refuse("q_block_size", "must be from 1 to 2**31 - 1");
+  if (q_block_size < 1 || q_block_size > kMaxLength)
+    refuse("q_block_size", "must be from 1 to 2**31 - 1");
   if (min_gap < 1) refuse("min_gap", "must be at least 1");
   const DecodedProgram program({tensors, code, geometry, row_places, column_places}, {&out}, rows,
                                columns);

@@ -90,9 +90,10 @@ class Decoder {
       stack_depth = greater(stack_depth, depth);
 
       const bool is_band = step.relation == Relation::kBand && !step.negate &&
-                             step.query.reads == Reads::kPosition &&
-                             step.key.reads == Reads::kPosition;
-      formula.has_one_band &= (i == 0 || step.join == Join::kAnd) && (is_band || step.ignores_query);
+                           step.query.reads == Reads::kPosition &&
+                           step.key.reads == Reads::kPosition;
+      formula.has_one_band &=
+          (i == 0 || step.join == Join::kAnd) && (is_band || step.ignores_query);
       if (is_band) {
         formula.band = {lesser(formula.band.left, step.left),
                         lesser(formula.band.right, step.right)};

@@ -59,6 +59,7 @@ def test_other_devices_fall_back_silently(monkeypatch):
         extension.uses_native("native", torch.device("mps"), EAGER)
 
 
+@pytest.mark.slow
 def test_without_the_extension_it_warns_once_and_is_right():
     result = run(
         """
@@ -106,6 +107,7 @@ def test_the_fallback_never_reads_the_lowering(monkeypatch, rng):
     case.mask.draw(**case.geometry, backend="python")
 
 
+@pytest.mark.slow
 def test_private_parts_of_torch_may_vanish():
     result = run(
         """

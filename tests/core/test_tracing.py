@@ -142,6 +142,7 @@ def test_export_holds_only_aten(fresh_dynamo, strict):
         assert_right(program.module()(*inputs(length)), inputs(length))
 
 
+@pytest.mark.slow
 def test_an_export_loads_without_pymask(tmp_path):
     torch.export.save(export(strict=False), tmp_path / "masks.pt2")
     torch.save(inputs(13), tmp_path / "inputs.pt")
@@ -153,6 +154,7 @@ def test_an_export_loads_without_pymask(tmp_path):
     assert_right(torch.load(tmp_path / "outputs.pt"), inputs(13))
 
 
+@pytest.mark.slow
 def test_onnx_at_a_second_length():
     import onnxruntime
 

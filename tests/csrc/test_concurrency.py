@@ -25,6 +25,7 @@ def agrees(seed):
     ) and (torch.equal(*tables))
 
 
+@pytest.mark.slow
 def test_eight_threads():
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(agrees, range(200)))
@@ -44,6 +45,7 @@ def test_forked_data_loader_workers():
     assert list(loader) == [True] * 30
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_100_000_calls():
     valid = torch.ones(2, 70, dtype=torch.int64)
     out = torch.empty(2, 1, 70, 70)

@@ -121,6 +121,7 @@ def test_export(fresh_dynamo, strict):
     assert torch.equal(program.module()(**inputs).logits, model(**inputs).logits)
 
 
+@pytest.mark.slow
 def test_flex_attention(fresh_dynamo):
     inputs = left_padded(length=140)
     with torch.no_grad():
@@ -131,6 +132,7 @@ def test_flex_attention(fresh_dynamo):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_packed_flex_attention_at_a_second_length(fresh_dynamo):
     """The second length makes Inductor's sizes symbolic, those of the mask_mod's tensors included."""
     reference, model = tiny("llama", "sdpa"), tiny("llama", "flex_attention")

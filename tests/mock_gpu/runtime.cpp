@@ -249,7 +249,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 }  // extern "C"
 
 // These have nothing to do. The header declares some, so each gets its symbol by a label.
-#define SUCCEEDS(name)              \
+#define SUCCEEDS(name)             \
   int succeed_##name() asm(#name); \
   int succeed_##name() { return 0; }
 

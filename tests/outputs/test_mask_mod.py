@@ -130,6 +130,7 @@ def packed_blocks(length):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_it_leaves_a_data_loader_worker(method):
     loader = torch.utils.data.DataLoader(
         [4, 6],
