@@ -8,11 +8,11 @@ from torch.nn.attention.flex_attention import create_mask
 
 import pymask as pm
 from pymask._backends import native
-from pymask._backends.binding import bind
+from pymask._backends.binding import GeometryArgs, bind
 
 
 def is_split(function, length=LONGEST, **sizes):
-    return bind(pm.from_mask_mod(function, **sizes)._formula, length).backend is native
+    return bind(pm.from_mask_mod(function, **sizes)._formula, GeometryArgs(length)).backend is native
 
 
 def torchs_mask(function, *shape):

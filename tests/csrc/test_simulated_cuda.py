@@ -10,7 +10,7 @@ from simulator import OnGpu
 
 import pymask as pm
 from pymask._backends import extension
-from pymask._backends.binding import bind
+from pymask._backends.binding import GeometryArgs, bind
 from pymask._backends.native import program_args
 from pymask._core.geometry import START
 from pymask._core.tracing import EAGER
@@ -117,7 +117,7 @@ def test_tensors_on_two_gpus_are_refused(simulator):
     out, valid = OnGpu(torch.empty(1, 1, 2, 2, dtype=torch.bool), 0), OnGpu(torch.ones(2), 1)
     with pytest.raises(ValueError, match="device"):
         simulator.extension.dense(
-            out, [valid], *program_args(bind(pm.padding([1, 1])._formula, 2), START)[1:], 0, False, False
+            out, [valid], *program_args(bind(pm.padding([1, 1])._formula, GeometryArgs(2)), START)[1:], 0, False, False
         )
 
 
