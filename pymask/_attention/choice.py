@@ -23,7 +23,7 @@ class UnsupportedError(Exception):
 
 
 class MaskKind(Enum):
-    NO_TENSOR = "SDPA needs no tensor for it, and has every keyword of the call"
+    NO_TENSOR = "SDPA needs no tensor for it, and can serve the call"
     BAND = "causal and windows, on a square"
     DOCUMENTS = "a band and documents"
     PADDED = "a band, documents and padding"
@@ -41,6 +41,7 @@ class AttentionParams(NamedTuple):
     head_sizes: tuple[int, int]  # of keys and of values
     mask_planes: int = 1  # the mask's own samples times heads
     key_planes: int = 1  # the keys' samples times heads
+    uses_sdpa: bool = True  # whether a dense call can, or must build the scores by matmuls
     changes_scores: bool = False  # by soft-capping or ALiBi
     needs_lse: bool = False  # to return, or for sink logits
     has_dropout: bool = False
@@ -49,15 +50,10 @@ class AttentionParams(NamedTuple):
     has_varlen: bool = False  # whether this torch and GPU have that kernel
     has_triton: bool = False
 
-    def is_fused(self) -> bool:
-        """Whether a GPU's SDPA can serve the call under a mask without building its scores."""
-        is_aligned = self.head_sizes[0] % 8 == 0 and self.head_sizes[1] % 8 == 0
-        return is_aligned and not (self.changes_scores or self.needs_lse or self.dtype is torch.float64)
-
     def dense_cells(self) -> int:
         """The size of the mask that one dense call builds, or of the scores if it builds those too."""
         batch, heads, rows, keys = self.shape
-        return (self.mask_planes if self.is_fused() else batch * heads) * rows * keys
+        return (self.mask_planes if self.uses_sdpa else batch * heads) * rows * keys
 
 
 def choose(params: AttentionParams) -> list[str]:
@@ -69,12 +65,12 @@ def choose(params: AttentionParams) -> list[str]:
         # With dropout or values of another size, the CPU's SDPA builds every score.
         is_fused = not params.has_dropout and params.head_sizes[0] == params.head_sizes[1]
         return ["dense" if needs_no_mask and is_fused else "tiles"]
-    if (needs_no_mask and params.dtype is not torch.float64) or _is_small(params):
+    if needs_no_mask or _is_small(params):
         return ["dense"]
     flex = [] if why_unsupported("flex", params) else ["flex"]
     if not has_values(params.mode):
         # Tiles sync and do not fuse there. With symbolic sizes, this compiles once for each side.
-        return flex or ["dense" if needs_no_mask or params.dense_cells() <= MAX_DENSE_CELLS else "tiles"]
+        return flex or ["dense" if params.dense_cells() <= MAX_DENSE_CELLS else "tiles"]
     # Padding makes no sync under flex, and is seldom exact under varlen.
     if params.mask_kind is MaskKind.PADDED or why_unsupported("varlen", params._replace(is_capturing=False)):
         return [*flex, "tiles"]
@@ -86,7 +82,7 @@ def _is_small(params: AttentionParams) -> bool:
     """Whether one dense call is fastest. A symbolic size never counts, since a guard would compile twice."""
     batch, heads, rows, keys = params.shape
     scores, known = batch * heads * rows * keys, statically_known_true
-    if params.is_fused():
+    if params.uses_sdpa:
         return known(scores <= _FEW_FUSED_SCORES) or known(rows <= FEW_ROWS)
     # Matmuls widen the keys too, which in a decode step are far larger than the scores.
     widened = params.key_planes * keys * params.head_sizes[0]

@@ -22,6 +22,7 @@ from .slicing import gather
 Result = tuple[Tensor, Tensor | None]
 
 KEY_MULTIPLE = 128  # the keys in a tile of cuDNN's
+_ALIGNMENT = 8  # a GPU's fused kernels take head sizes that are multiples of this
 _ALL = Partition(None, None, [])
 
 
@@ -57,7 +58,7 @@ def attend_to_block(
     scoring: ScoreOptions,
 ) -> Result:
     """Attends on tensors that are already cut to the partition, the rows and the block."""
-    if block.kind is not PARTIAL and scoring.suits_sdpa():
+    if block.kind is not PARTIAL and uses_sdpa(query, key, value, scoring):
         return sdpa(query, key, value, None, scoring, is_causal=block.kind is CAUSAL), None
     bias = biases.mask_bias(request, partition, rows, block.keys, query.shape[1], query.dtype)
     distance = None
@@ -86,13 +87,13 @@ def _attend_with_bias(
     distance: Tensor | None,
     scoring: ScoreOptions,
 ) -> Result:
-    """Attends by SDPA, or by matmuls where that lacks a keyword. It writes into `bias`."""
+    """Attends by SDPA, or by matmuls where that cannot serve. It writes into `bias`."""
     if query.is_cpu and geometry.mode is not ATEN_ONLY:
         key, value = biases.without_unseen(key, bias), biases.without_unseen(value, bias)
     # What a row without keys gives depends on SDPA's backend, so it is opened and then zeroed.
     is_empty = biases.empty_rows(bias)
     bias = bias.masked_fill_(is_empty, 0)
-    if scoring.suits_sdpa():
+    if uses_sdpa(query, key, value, scoring):
         needs_grad, half = query.requires_grad or key.requires_grad or value.requires_grad, KEY_MULTIPLE // 2
         # cuDNN has been reported to give NaN gradients at these key counts.
         if needs_grad and not query.is_cpu and geometry.has_values() and key.shape[2] % KEY_MULTIPLE == half:
@@ -113,6 +114,24 @@ def _attend_with_bias(
     return output.to(query.dtype), lse
 
 
+def uses_sdpa(query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> bool:
+    """Whether SDPA has every keyword and, on a GPU, a fused kernel. Its fallback would copy the cache."""
+    if query.is_cpu or not scoring.suits_sdpa():
+        return scoring.suits_sdpa()
+    may_copy_keys = statically_known_true(key.shape[2] <= query.shape[2])
+    return query.dtype is not torch.float64 and (may_copy_keys or (_is_aligned(key) and _is_aligned(value)))
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    return tensor.shape[3] % _ALIGNMENT == 0 and (tensor.stride(3) == 1 or tensor.numel() == 0)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    if _is_aligned(tensor):
+        return tensor
+    return F.pad(tensor, (0, -tensor.shape[3] % _ALIGNMENT)).contiguous()
+
+
 def sdpa(
     query: Tensor,
     key: Tensor,
@@ -126,6 +145,10 @@ def sdpa(
     batch, heads, rows, _ = query.shape
     if is_causal and not statically_known_true(key.shape[2] <= rows):  # no row sees the later keys
         key, value = (each.narrow(2, 0, sym_min(rows, key.shape[2])) for each in (key, value))
+    if not query.is_cpu and not (_is_aligned(query) and _is_aligned(key) and _is_aligned(value)):
+        scoring = scoring._replace(scale=scoring.scale_for(query))
+        output = sdpa(_aligned(query), _aligned(key), _aligned(value), bias, scoring, is_causal=is_causal)
+        return output[..., : value.shape[3]]
     if key.shape[0] != batch:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
     if query.is_cuda and statically_known_true(batch > MAX_GRID_SIZE):

@@ -95,7 +95,8 @@ class Dispatcher:
         """Describes the call for `choose`. It does not work out what this device or method cannot use."""
         (batch, heads, rows, size), keys = query.shape, key.shape[2]
         geometry, mask_kind = self._request.geometry, MaskKind.OTHER
-        if method in ("auto", "dense") and scoring.suits_sdpa() and self._is_causal() is not None:
+        uses_sdpa = dense.uses_sdpa(query, key, value, scoring)
+        if method in ("auto", "dense") and uses_sdpa and self._is_causal() is not None:
             mask_kind = MaskKind.NO_TENSOR
         elif query.is_cuda and geometry.has_values():
             mask_kind = varlen.kind_of(self._request)
@@ -111,6 +112,7 @@ class Dispatcher:
             head_sizes=(size, value.shape[3]),
             mask_planes=geometry.batch * geometry.heads,
             key_planes=key.shape[0] * key.shape[1],
+            uses_sdpa=uses_sdpa,
             changes_scores=scoring.softcap is not None or scoring.slopes is not None,
             needs_lse=scoring.wants_lse or scoring.sinks is not None,
             has_dropout=scoring.dropout_p > 0,
@@ -167,7 +169,7 @@ class Dispatcher:
         if params.needs_grad and not self._has_snapshot:
             self._request, self._has_snapshot = for_backward(self._request), True
         is_eager = params.mode is EAGER and not params.is_capturing
-        if is_eager and (query.is_cpu or not scoring.suits_sdpa()):
+        if is_eager and (query.is_cpu or not params.uses_sdpa):
             planned = self._plan(query, tiles.kernel_for(query, value, scoring, needs_grad=params.needs_grad))
             return op.eager(self._request, planned, query, key, value, scoring, needs_grad=params.needs_grad)
         planned, recomputes = self._plan(query, SDPA), params.needs_grad and is_eager

@@ -67,5 +67,7 @@ CPU = {"device": "cpu", "has_varlen": False, "has_triton": False}
 )
 def test_the_choice(changes, expected):
     params = H100._replace(**changes)
+    needs_matmuls = params.changes_scores or params.needs_lse or params.dtype is torch.float64
+    params = params._replace(uses_sdpa=not needs_matmuls)
     assert choose(params) == expected.split()
     assert not any(why_unsupported(method, params) for method in choose(params))

@@ -1,5 +1,7 @@
 """Which method a call on a GPU ends in, and what that costs."""
 
+import itertools
+
 import mock_gpu
 import pytest
 import torch
@@ -88,6 +90,31 @@ def test_no_method_copies_the_cache(rows, options):
         places(32700).expand(8, -1) > 9
     )
     assert extra_bytes(lambda: attend(*tensors, mask, **options)) < tensors[1].nbytes / 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "is_transposed"),
+    [
+        (torch.float16, 36, False),
+        (torch.float32, 50, False),
+        (torch.float64, 64, False),
+        (torch.float16, 64, True),
+    ],
+    ids=str,
+)
+def test_tensors_that_no_fused_kernel_takes(dtype, size, is_transposed):
+    """SDPA would build every score of a prompt, and copy the cache in a decode step."""
+
+    def made(*lengths, **options):
+        query, key, value = inputs(*lengths, dtype=dtype, size=size, **options)
+        return [query, key.mT.contiguous().mT if is_transposed else key, value]
+
+    for rows, mask in itertools.product((1, 99), (pm.causal(), pm.sliding_window(9))):
+        tensors = made(rows, 99, grad=True)
+        assert_right(attend(*tensors, mask), tensors, mask)
+    prompt, step = made(16384, new=torch.empty), made(1, 65536, batch=8, heads=(32, 8), new=torch.empty)
+    assert extra_bytes(lambda: attend(*prompt, pm.causal())) < 4 * 16384**2
+    assert extra_bytes(lambda: attend(*step, pm.causal())) < step[1].nbytes / 2
 
 
 @pytest.mark.parametrize(("method", "name"), [("varlen", "band"), ("flex", "padded")])
