@@ -46,6 +46,8 @@ def mask_for(request: Request, heads: int) -> FlexMask:
         return FlexMask(mask, script, tables, empty_rows)
     # Flex counts heads as the query does.
     groups, of_key_head = heads // geometry.heads, mask.mask_mod
+    # Inductor cannot lower a mask_mod that captures a symbolic int.
+    key_heads = _as_table(torch.arange(heads, dtype=torch.int32, device=geometry.device) // groups)
     lists: Any = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
     lists = [table.repeat_interleave(groups, dim=1) for table in lists]
     mask = BlockMask.from_kv_blocks(
@@ -54,11 +56,16 @@ def mask_for(request: Request, heads: int) -> FlexMask:
         lists[2],
         lists[3],
         BLOCK_SIZE=_BLOCK,
-        mask_mod=lambda sample, head, row, column: of_key_head(sample, head // groups, row, column),
+        mask_mod=lambda sample, head, row, column: of_key_head(sample, key_heads[head], row, column),
         seq_lengths=geometry.shape()[2:],
     )
     empty_rows = None if empty_rows is None else empty_rows.repeat_interleave(groups, dim=1)
     return FlexMask(mask, script, tables, empty_rows)
+
+
+def _as_table(tensor: Tensor) -> Tensor:
+    """The tensor in memory of its own, as flex needs what a mask_mod or score_mod captures."""
+    return ops.realize(tensor) if is_dynamo_compiling() else tensor.contiguous()
 
 
 def attend(
@@ -161,7 +168,7 @@ def _score_mod(request: Request, query: Tensor, scoring: ScoreOptions) -> Callab
         cap = torch.full((), scoring.softcap, dtype=torch.float32, device=query.device)
     if scoring.slopes is not None:
         slopes, queries, keys = (
-            (ops.realize if is_dynamo_compiling() else Tensor.contiguous)(table.expand(query.shape[0], -1))
+            _as_table(table.expand(query.shape[0], -1))
             for table in (scoring.slopes.float(), *request.geometry.positions())
         )
 

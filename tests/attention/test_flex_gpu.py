@@ -83,6 +83,13 @@ def test_one_compile_serves_all_lengths_with_every_keyword(fresh_dynamo, grad):
         assert_same_with_gradients(actual, expected, [*tensors, *options.values()], 1e-2)
 
 
+def test_a_mask_for_each_key_head_when_the_head_count_is_symbolic(fresh_dynamo):
+    masks = [pm.causal(), pm.sliding_window(30)]
+    mask, tensors = pm.per_head(masks), inputs(200, heads=(8, 2))
+    actual = torch.compile(lambda *given: attend(*given, mask), fullgraph=True, dynamic=True)(*tensors)
+    assert_right(actual, tensors, pm.per_head([each for each in masks for _ in range(4)]))
+
+
 @settings(max_examples=max(4, settings().max_examples // 40))
 @given(seeds)
 def test_a_compiled_caller_on_any_formula(nothing_is_small, monkeypatch, rng):

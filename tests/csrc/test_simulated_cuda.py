@@ -117,7 +117,12 @@ def test_tensors_on_two_gpus_are_refused(simulator):
     out, valid = OnGpu(torch.empty(1, 1, 2, 2, dtype=torch.bool), 0), OnGpu(torch.ones(2), 1)
     with pytest.raises(ValueError, match="device"):
         simulator.extension.dense(
-            out, [valid], *program_args(bind(pm.padding([1, 1])._formula, GeometryArgs(2)), START)[1:], 0, False, False
+            out,
+            [valid],
+            *program_args(bind(pm.padding([1, 1])._formula, GeometryArgs(2)), START)[1:],
+            0,
+            False,
+            False,
         )
 
 
