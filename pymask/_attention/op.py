@@ -59,10 +59,8 @@ def eager(
         )
 
     # Autograd must be the only one to keep the tensors.
-    options, tensors = (
-        scoring._replace(slopes=None, sinks=None),
-        (query, key, value, scoring.slopes, scoring.sinks),
-    )
+    options = scoring._replace(slopes=None, sinks=None)
+    tensors = query, key, value, scoring.slopes, scoring.sinks
     if not needs_grad:
         return run(*tensors).forward(needs_lse=scoring.wants_lse)
     results: tuple[Tensor, Tensor] = _Function.apply(run, *tensors)  # type: ignore[no-untyped-call]
@@ -113,10 +111,8 @@ class _OpArgs(NamedTuple):
 
     def run(self) -> tiles.TiledAttention:
         """Rebuilds the request, and plans."""
-        query, mask = (
-            self.query,
-            native.ProgramArgs(*(getattr(self, name) for name in native.ProgramArgs._fields)),
-        )
+        query = self.query
+        mask = native.ProgramArgs(*(getattr(self, name) for name in native.ProgramArgs._fields))
         shape = self.mask_batch, self.mask_heads, query.shape[2], self.key.shape[2]
         request = native.request_from(mask, shape, query.device)
         scoring = ScoreOptions(
@@ -175,11 +171,7 @@ def _backward(
         found = args.run().backward(
             BackwardArgs(grad_output, output, lse, grad_lse), needs_slopes=needs_slopes
         )
-        large = (
-            _laid_out(found.query, args.query),
-            _laid_out(found.key, args.key),
-            _laid_out(found.value, args.value),
-        )
+        large = map(_laid_out, (found.query, found.key, found.value), (args.query, args.key, args.value))
         return [*large, *(each.contiguous() for each in (found.slopes, found.sinks) if each is not None)]
 
 

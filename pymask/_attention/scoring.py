@@ -45,20 +45,18 @@ def by_key_head(per_query_head: Tensor, key: Tensor) -> Tensor:
 def products(per_row: Tensor, per_key: Tensor) -> Tensor:
     """Dot products: `[B, H, Q, D]` and `[B, key heads, K, D]` give `[B, H, Q, K]`."""
     rows = by_key_head(per_row, per_key)
-    parts = [rows @ partition.to(rows.dtype).mT for partition in _in_parts(per_key, per_key, 2)]
+    parts = [rows @ chunk.to(rows.dtype).mT for chunk in _chunks(per_key, per_key, 2)]
     return (parts[0] if len(parts) == 1 else torch.cat(parts, 3)).view(*per_row.shape[:3], per_key.shape[2])
 
 
 def weighted(weights: Tensor, per_key: Tensor) -> Tensor:
     """Weighted sums: `[B, H, Q, K]` and `[B, key heads, K, D]` give `[B, H, Q, D]`."""
-    pairs = zip(
-        _in_parts(by_key_head(weights, per_key), per_key, 3), _in_parts(per_key, per_key, 2), strict=True
-    )
-    first, *rest = (own @ partition.to(own.dtype) for own, partition in pairs)
+    pairs = zip(_chunks(by_key_head(weights, per_key), per_key, 3), _chunks(per_key, per_key, 2), strict=True)
+    first, *rest = (own @ chunk.to(own.dtype) for own, chunk in pairs)
     return sum(rest, first).view(*weights.shape[:3], per_key.shape[3])
 
 
-def _in_parts(tensor: Tensor, per_key: Tensor, dim: int) -> tuple[Tensor, ...]:
+def _chunks(tensor: Tensor, per_key: Tensor, dim: int) -> tuple[Tensor, ...]:
     """Cuts the keys' dimension. A matmul may copy its operands, and must not copy a whole cache."""
     if not statically_known_true(per_key.numel() > _MAX_COPIED):
         return (tensor,)

@@ -57,7 +57,7 @@ def sliding_window(size: int, *, sinks: int = 0) -> Mask:
 
     Args:
         size: How many keys a query sees, its own included. This is transformers' `config.sliding_window`.
-        sinks: How many keys at the start of the sequence stay in sight.
+        sinks: How many keys at the start of the sequence stay visible.
 
     Returns:
         A Mask.
