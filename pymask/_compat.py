@@ -120,7 +120,7 @@ cpu_flash_backward: Any = _find("ops.aten._scaled_dot_product_flash_attention_fo
 
 
 def has_cpu_flash() -> bool:
-    """`sdpa_kernel` switches it by the flag that is named after CUDA."""
+    """Whether the CPU's flash kernel exists and is enabled. CUDA's flag switches it too."""
     return (
         cpu_flash is not None and cpu_flash_backward is not None and torch.backends.cuda.flash_sdp_enabled()
     )

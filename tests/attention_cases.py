@@ -132,7 +132,7 @@ def tiny_tiles(rng):
         max_rows=rng.choice([16, 64]),
         max_math_rows=16,
         max_cells=rng.choice([64, 4096]),
-        long=rng.choice([2, 6]),
+        min_unmasked=rng.choice([2, 6]),
         min_gap=rng.choice([1, 3]),
         max_gathered_share=rng.choice([1, 1, 0.5]),
     )

@@ -107,7 +107,7 @@ def _attend_with_bias(
     if scoring.dropout_p:
         weights = F.dropout(weights, scoring.dropout_p)
     output = weighted(weights, value).masked_fill(is_empty, 0)
-    if not scoring.wants_lse and scoring.sinks is None:
+    if not scoring.needs_lse():
         return output.to(query.dtype), None
     lse = scores.logsumexp(3).masked_fill(is_empty.squeeze(3), float("-inf"))
     output, lse = with_sinks(output, lse, scoring.sinks)
@@ -207,7 +207,7 @@ def has_cuda_flash(index: int) -> bool:
 
 @contextlib.contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """cuDNN builds a plan for each new shape, and each generated token brings one.
+    """Switches cuDNN off, since it plans each new shape, and each generated token brings one.
 
     The flag is the whole process's. `sdpa_kernel` would leave it off if two threads overlapped.
     """

@@ -114,7 +114,7 @@ class Dispatcher:
             key_planes=key.shape[0] * key.shape[1],
             uses_sdpa=uses_sdpa,
             changes_scores=scoring.softcap is not None or scoring.slopes is not None,
-            needs_lse=scoring.wants_lse or scoring.sinks is not None,
+            needs_lse=scoring.needs_lse(),
             has_dropout=scoring.dropout_p > 0,
             needs_grad=torch.is_grad_enabled()
             and any(each is not None and each.requires_grad for each in inputs),

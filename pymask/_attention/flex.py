@@ -14,15 +14,15 @@ from .._backends import ops
 from .._backends.request import Request
 from .._core.geometry import CPU
 from .._core.tracing import statically_known_true
-from .._outputs.block_mask import to_block_mask
+from .._outputs.block_mask import BLOCK_SIZE, to_block_mask
+from .._outputs.rows import count
 from .choice import MAX_GRID_SIZE, UnsupportedError
 from .dense import Result
 from .scoring import ScoreOptions, with_sinks
 
-_BLOCK = 128
 # Shared memory, counted in rows of one head: what torch's largest kernels need, and what a square tile with
 # two stages needs for each of its rows. Both leave room for the mask_mod, and are from Triton's layouts.
-_ROWS_FOR_DEFAULT_TILES, _ROWS_FOR_EACH_OF_A_TILE = 448, 6
+_ROWS_FOR_DEFAULT_TILES, _ROWS_PER_TILE_ROW = 448, 6
 _MAX_COMPILES = 64  # for each script
 # Dynamo does not remember a failure, and would spend as long on each call to find it again. The key is all
 # that the compiler sees of a call.
@@ -37,10 +37,11 @@ class FlexMask(NamedTuple):
 
 
 def mask_for(request: Request, heads: int) -> FlexMask:
+    """Builds the BlockMask for a query with `heads` heads."""
     from torch.nn.attention.flex_attention import BlockMask
 
-    geometry, mask = request.geometry, to_block_mask(request, _BLOCK)
-    empty_rows = (request.backend.row_runs(request, 0)[0] == 0)[..., None] if geometry.device == CPU else None
+    geometry, mask = request.geometry, to_block_mask(request, BLOCK_SIZE)
+    empty_rows = (count(request) == 0)[..., None] if geometry.device == CPU else None
     script, tables = cast(Any, mask.mask_mod).args
     if geometry.heads == 1 or geometry.heads == heads:
         return FlexMask(mask, script, tables, empty_rows)
@@ -51,7 +52,7 @@ def mask_for(request: Request, heads: int) -> FlexMask:
     lists: Any = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
     mask = cast(Any, BlockMask).from_kv_blocks(
         *(table.repeat_interleave(groups, dim=1) for table in lists),
-        BLOCK_SIZE=_BLOCK,
+        BLOCK_SIZE=BLOCK_SIZE,
         mask_mod=lambda sample, head, row, column: of_key_head(sample, key_heads[head], row, column),
         seq_lengths=geometry.shape()[2:],
     )
@@ -65,25 +66,25 @@ def _as_table(tensor: Tensor) -> Tensor:
 
 
 def attend(
-    request: Request, blocks: FlexMask, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
+    request: Request, mask: FlexMask, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
 ) -> Result:
     batch = query.shape[0]
     if key.shape[0] != batch:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
     options = {
         "score_mod": _score_mod(request, query, scoring),
-        "block_mask": blocks.block_mask,
+        "block_mask": mask.block_mask,
         "scale": scoring.scale,
         "enable_gqa": not statically_known_true(key.shape[1] == query.shape[1]),
         "kernel_options": _kernel_options(query, key, value),
     }
-    arguments = query, key, value, options, scoring.wants_lse or scoring.sinks is not None
+    arguments = query, key, value, options, scoring.needs_lse()
     if is_dynamo_compiling():
         output, lse = flex(*arguments)
     else:
-        output, lse = _compile_and_run(blocks, _signature(blocks, query, key, value, scoring), arguments)
-    if blocks.empty_rows is not None:  # a GPU's kernels zero those rows themselves
-        output = output.masked_fill(blocks.empty_rows, 0)
+        output, lse = _compile_and_run(mask, _signature(mask, query, key, value, scoring), arguments)
+    if mask.empty_rows is not None:  # a GPU's kernels zero those rows themselves
+        output = output.masked_fill(mask.empty_rows, 0)
     return (output, None) if lse is None else with_sinks(output, lse, scoring.sinks)
 
 
@@ -92,24 +93,24 @@ def _kernel_options(query: Tensor, key: Tensor, value: Tensor) -> dict[str, Any]
     if query.is_cpu:
         return {}
     batch, heads, rows, size = query.shape
-    tile = _smaller_tile(query.device.index, query.element_size(), _bucket(size, value.shape[3]))
+    tile = _smaller_tile(query.device.index, query.element_size(), _padded_head_size(size, value.shape[3]))
     options: dict[str, Any] = {}
     if tile:
         options = {f"BLOCK_{side}": tile for side in ("M", "N", "M1", "N1", "M2", "N2")}
         options |= {"num_stages": 2, "num_warps": 4}
     # The decoding kernel needs all rows of a group of heads in one tile, and a block for each head of keys.
-    fits_tile = statically_known_true(rows * (heads // key.shape[1]) <= (tile or _BLOCK))
+    fits_tile = statically_known_true(rows * (heads // key.shape[1]) <= (tile or BLOCK_SIZE))
     if not (fits_tile and statically_known_true(batch * key.shape[1] <= MAX_GRID_SIZE)):
         options["BACKEND"] = "TRITON"
     return options
 
 
-def _bucket(key_size: int, value_size: int) -> int:
+def _padded_head_size(key_size: int, value_size: int) -> int:
     """The power of two that the kernels round the larger head size up to."""
-    bucket = 16
-    while bucket < key_size or bucket < value_size:
-        bucket *= 2
-    return bucket
+    size = 16
+    while size < key_size or size < value_size:
+        size *= 2
+    return size
 
 
 @_compat.constant_when_compiled
@@ -119,17 +120,17 @@ def _smaller_tile(device: int, element_bytes: int, head_size: int) -> int:
         return 0
     shared_bytes: int = cast(Any, torch.cuda.get_device_properties(device)).shared_memory_per_block_optin
     rows = shared_bytes // (element_bytes * head_size)
-    side = max(16, rows // _ROWS_FOR_EACH_OF_A_TILE)
+    side = max(16, rows // _ROWS_PER_TILE_ROW)
     return 0 if rows >= _ROWS_FOR_DEFAULT_TILES else 1 << (side.bit_length() - 1)
 
 
-def _signature(blocks: FlexMask, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> object:
+def _signature(mask: FlexMask, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> object:
     """What decides whether a call compiles. None if it calls a function, whose captures decide too."""
-    if not all(isinstance(table, Tensor) for table in blocks.tables):
+    if not all(isinstance(table, Tensor) for table in mask.tables):
         return None
-    tensors = query, key, value, scoring.slopes, blocks.block_mask.kv_indices, *blocks.tables
+    tensors = query, key, value, scoring.slopes, mask.block_mask.kv_indices, *mask.tables
     return (
-        *(blocks.script, query.device, torch.is_grad_enabled()),
+        *(mask.script, query.device, torch.is_grad_enabled()),
         *(scoring.softcap is None, scoring.wants_lse, scoring.sinks is None),
         *(
             None if each is None else (each.shape, each.stride(), each.dtype, each.requires_grad)
@@ -138,12 +139,13 @@ def _signature(blocks: FlexMask, query: Tensor, key: Tensor, value: Tensor, scor
     )
 
 
-def _compile_and_run(blocks: FlexMask, signature: object, arguments: tuple[Any, ...]) -> Result:
+def _compile_and_run(mask: FlexMask, signature: object, arguments: tuple[Any, ...]) -> Result:
+    query, *_ = arguments
     if signature in _failures:
         raise UnsupportedError(_failures[signature])
     try:
         with _compat.compile_settings(_MAX_COMPILES):
-            result = _compiled(blocks.script, arguments[0].is_cpu)(*arguments)
+            result = _compiled(mask.script, query.is_cpu)(*arguments)
     except _compat.compile_errors() as error:
         headline = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
         reason = f"torch.compile failed on it ({headline})"

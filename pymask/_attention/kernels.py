@@ -47,7 +47,7 @@ class Gradients(NamedTuple):
     sinks: Tensor | None = None
 
 
-def can_fuse(query: Tensor, value: Tensor, scoring: ScoreOptions) -> bool:
+def can_use_flash(query: Tensor, value: Tensor, scoring: ScoreOptions) -> bool:
     return (
         query.is_cpu
         and scoring.softcap is None
@@ -57,9 +57,9 @@ def can_fuse(query: Tensor, value: Tensor, scoring: ScoreOptions) -> bool:
     )
 
 
-def _for_flash(call: KernelArgs) -> tuple[Tensor, Tensor, Tensor]:
+def _for_flash(args: KernelArgs) -> tuple[Tensor, Tensor, Tensor]:
     """The query, key and value as flash needs them. It checks neither the last stride nor the batch."""
-    query, key, value = call.query, call.key, call.value
+    query, key, value = args.query, args.key, args.value
     if not query.stride(3) == key.stride(3) == value.stride(3) == 1:
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     batch = query.shape[0]
@@ -68,29 +68,29 @@ def _for_flash(call: KernelArgs) -> tuple[Tensor, Tensor, Tensor]:
     return query, key, value
 
 
-def flash_forward(call: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tensor]:
+def flash_forward(args: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp. A row without keys gives zeros, and a log-sum-exp that means nothing."""
     results: tuple[Tensor, Tensor] = _compat.cpu_flash(
-        *_for_flash(call), is_causal=call.is_causal, attn_mask=call.bias, scale=scoring.scale
+        *_for_flash(args), is_causal=args.is_causal, attn_mask=args.bias, scale=scoring.scale
     )
     return results
 
 
-def flash_backward(call: KernelArgs, scoring: ScoreOptions, saved: BackwardArgs) -> Gradients:
+def flash_backward(args: KernelArgs, scoring: ScoreOptions, saved: BackwardArgs) -> Gradients:
     grad_output, output = (
         each if each.stride(3) == 1 else each.contiguous() for each in (saved.grad_output, saved.output)
     )
-    options = {"dropout_p": 0.0, "is_causal": call.is_causal, "attn_mask": call.bias, "scale": scoring.scale}
+    options = {"dropout_p": 0.0, "is_causal": args.is_causal, "attn_mask": args.bias, "scale": scoring.scale}
     return Gradients(
-        *_compat.cpu_flash_backward(grad_output, *_for_flash(call), output, saved.lse, **options)
+        *_compat.cpu_flash_backward(grad_output, *_for_flash(args), output, saved.lse, **options)
     )
 
 
-def _scores(call: KernelArgs, scoring: ScoreOptions, *, is_final: bool) -> tuple[Tensor, Tensor | None]:
-    scores, squashed = biased_scores(call.query, call.key, call.bias, scoring, is_final=is_final)
-    if call.is_causal:
+def _scores(args: KernelArgs, scoring: ScoreOptions, *, forward_only: bool) -> tuple[Tensor, Tensor | None]:
+    scores, tanh = biased_scores(args.query, args.key, args.bias, scoring, forward_only=forward_only)
+    if args.is_causal:
         scores += scores.new_full(scores.shape[2:], -math.inf).triu_(1)
-    return scores, squashed
+    return scores, tanh
 
 
 def _to_weights(scores: Tensor, offsets: Tensor) -> Tensor:
@@ -98,44 +98,44 @@ def _to_weights(scores: Tensor, offsets: Tensor) -> Tensor:
     return scores.sub_(offsets).mul_(math.log2(math.e)).exp2_()
 
 
-def _kept(like: Tensor, dropout_p: float, seed: int) -> Tensor:
+def _dropout_factors(like: Tensor, dropout_p: float, seed: int) -> Tensor:
     """Dropout's factors, which both passes draw alike."""
     generator = torch.Generator(like.device).manual_seed(seed)
     draws = torch.rand(like.shape, generator=generator, dtype=like.dtype, device=like.device)
-    return draws.ge_(dropout_p).mul_(1 / (1 - dropout_p) if dropout_p < 1 else 0)
+    return draws.ge_(dropout_p).mul_(1 / (1 - dropout_p))
 
 
-def math_forward(call: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tensor]:
+def math_forward(args: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tensor]:
     """The output, in the type of the scores, and the log-sum-exp."""
-    scores, _ = _scores(call, scoring, is_final=True)
-    top = scores.amax(3, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
-    weights = _to_weights(scores, top)
-    total = weights.sum(3, keepdim=True)
+    scores, _ = _scores(args, scoring, forward_only=True)
+    row_max = scores.amax(3, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
+    weights = _to_weights(scores, row_max)
+    row_sum = weights.sum(3, keepdim=True)
     if scoring.dropout_p:
-        weights *= _kept(weights, scoring.dropout_p, call.seed)
-    # Only a row without keys has a total below 1.
-    output = weighted(weights, call.value) / total.clamp(min=1)
-    return output, total.log_().add_(top).squeeze(3)
+        weights *= _dropout_factors(weights, scoring.dropout_p, args.seed)
+    # Only a row without keys has a sum below 1.
+    output = weighted(weights, args.value) / row_sum.clamp(min=1)
+    return output, row_sum.log_().add_(row_max).squeeze(3)
 
 
-def math_backward(call: KernelArgs, scoring: ScoreOptions, saved: BackwardArgs) -> tuple[Gradients, Tensor]:
+def math_backward(args: KernelArgs, scoring: ScoreOptions, saved: BackwardArgs) -> tuple[Gradients, Tensor]:
     """The gradients, and that of the bias. Autograd can differentiate all of this again."""
-    dtype = acc_dtype(call.query.dtype)
+    dtype = acc_dtype(args.query.dtype)
     query, key, value, grad_output = (
-        tensor.to(dtype) for tensor in (call.query, call.key, call.value, saved.grad_output)
+        tensor.to(dtype) for tensor in (args.query, args.key, args.value, saved.grad_output)
     )
-    scores, squashed = _scores(call, scoring, is_final=False)
+    scores, tanh = _scores(args, scoring, forward_only=False)
     weights = used = _to_weights(scores, saved.lse[..., None])
     grad_weights = products(grad_output, value)
     if scoring.dropout_p:
-        kept = _kept(weights, scoring.dropout_p, call.seed)
+        kept = _dropout_factors(weights, scoring.dropout_p, args.seed)
         used, grad_weights = weights * kept, grad_weights * kept
-    shift = (grad_output * saved.output).sum(3)
+    delta = (grad_output * saved.output).sum(3)
     if saved.grad_lse is not None:
-        shift = shift - saved.grad_lse
-    grad_bias = grad_scores = weights * (grad_weights - shift[..., None])
-    if squashed is not None:
-        grad_scores = torch.addcmul(grad_bias, grad_bias * squashed, squashed, value=-1)
+        delta = delta - saved.grad_lse
+    grad_bias = grad_scores = weights * (grad_weights - delta[..., None])
+    if tanh is not None:
+        grad_scores = torch.addcmul(grad_bias, grad_bias * tanh, tanh, value=-1)
     scale = scoring.scale_for(query)
     grad_key = by_key_head(grad_scores, key).mT @ by_key_head(query * scale, key)
     grad_value = by_key_head(used, key).mT @ by_key_head(grad_output, key)

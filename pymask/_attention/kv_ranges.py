@@ -18,20 +18,19 @@ from .._core.geometry import CPU, START
 from .._core.opcodes import EMPTY, FULL
 from .._core.primitives import Primitive
 from .._core.program import Program
-from .._core.tracing import EAGER
 from .._outputs.tiles import tile_states
 
-CELLS = 0  # how many it sees
+CELLS = 0  # how many cells the block sees
 COMMON_BEGIN, COMMON_END = 1, 2  # a run of keys that every row sees
-IS_CAUSAL = (
-    3  # each row sees one run, from the same key, and one more than the row above. The first may be empty
-)
+# Each row sees one run from the same key, one key longer than the row above's. The first may be empty.
+IS_CAUSAL = 3
 RANGE_COUNT = 4  # how many ranges its keys need
-RANGES = (
-    5  # from here on, each one's beginning and end. A spare is (K, 0), and the last covers all that are left
-)
+# Each range's beginning and end follow. An unused slot is (K, 0), and the last covers all that are left.
+RANGES = 5
 
+# The kernel's first try has this many slots for ranges, and its second has at most this many.
 _USUAL_RANGES, _MAX_RANGES = 2, 64
+# Tile states use tiles of this many keys, or wider ones if a row would have too many.
 _FINEST_KEYS, _MAX_TILES_ACROSS = 32, 4096
 
 
@@ -46,13 +45,13 @@ def find(request: Request, q_block_size: int, min_gap: int) -> Tensor:
     return table
 
 
-def find_without_waiting(request: Request, q_block_size: int, min_gap: int) -> Tensor:
-    """`find`, but off the CPU it goes by sizes where that will do, or a sync is not allowed or worth it."""
+def find_for_plan(request: Request, q_block_size: int, min_gap: int) -> Tensor:
+    """Finds the table to plan from. A GPU goes by sizes alone, unless a sync is allowed and worth it."""
     geometry = request.geometry
     if geometry.device == CPU:
         return find(request, q_block_size, min_gap)
     loose = without_tensors(request)
-    is_padded = loose is not None and all(test.ignores_query for test in _tensor_tests(request))
+    is_padded = loose is not None and all(test.ignores_query for test in tensor_tests(request))
     if not is_padded and geometry.rows.length > 1 and geometry.may_read_values(allow_sync=True):
         return find(request, q_block_size, min_gap)
     if loose is None:  # any row may see any key
@@ -62,7 +61,7 @@ def find_without_waiting(request: Request, q_block_size: int, min_gap: int) -> T
         table[..., RANGE_COUNT], table[..., RANGES + 1] = 1, geometry.columns.length
         return table
     table = find(loose, q_block_size, min_gap)
-    if not has_no_tensors(request):
+    if tensor_tests(request):
         table[..., :RANGE_COUNT] = 0
     return table
 
@@ -71,9 +70,7 @@ def _from_kernel(request: Request, q_block_size: int, min_gap: int, slots: int) 
     batch, heads, q_len, kv_len = request.geometry.shape()
     q_blocks = ceil_div(q_len, q_block_size)
     table = torch.empty(batch, heads, q_blocks, RANGES + 2 * slots, dtype=torch.int64, device=CPU)
-    (extension.kernels.kv_ranges if request.geometry.mode is EAGER else ops.kv_ranges)(
-        table, *native.program_args(request, START), q_len, kv_len, q_block_size, min_gap
-    )
+    ops.kv_ranges(table, *native.program_args(request, START), q_len, kv_len, q_block_size, min_gap)
     return table
 
 
@@ -108,9 +105,5 @@ def without_tensors(request: Request) -> Request | None:
     return Request(request.formula, on_cpu, native, lowering=loose) if not extension.import_problem else None
 
 
-def has_no_tensors(request: Request) -> bool:
-    return not _tensor_tests(request)
-
-
-def _tensor_tests(request: Request) -> list[Primitive]:
+def tensor_tests(request: Request) -> list[Primitive]:
     return [test for test in leaves(request.lowered()) if test.reads_tensors()]

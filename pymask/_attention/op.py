@@ -35,7 +35,7 @@ def _new_seed(scoring: ScoreOptions) -> Tensor | None:
     return torch.randint(2**62, (), device="cpu") if scoring.dropout_p else None
 
 
-def _number(seed: Tensor | None) -> int:
+def _seed_value(seed: Tensor | None) -> int:
     return 0 if seed is None else int(seed)
 
 
@@ -49,7 +49,8 @@ def eager(
     *,
     needs_grad: bool,
 ) -> tuple[Tensor, Tensor]:
-    seed = _number(_new_seed(scoring))
+    """Runs a plan in eager code, as one autograd node if it needs gradients."""
+    seed = _seed_value(_new_seed(scoring))
 
     def run(
         query: Tensor, key: Tensor, value: Tensor, slopes: Tensor | None, sinks: Tensor | None
@@ -109,7 +110,7 @@ class _OpArgs(NamedTuple):
     softcap: float | None
     wants_lse: bool
 
-    def run(self) -> tiles.TiledAttention:
+    def planned(self) -> tiles.TiledAttention:
         """Rebuilds the request, and plans."""
         query = self.query
         mask = native.ProgramArgs(*(getattr(self, name) for name in native.ProgramArgs._fields))
@@ -121,7 +122,7 @@ class _OpArgs(NamedTuple):
         kernel = tiles.kernel_for(query, self.value, scoring, needs_grad=True)
         planned = plan(request, query.shape[0], query.shape[1], query.shape[3], kernel)
         return tiles.TiledAttention(
-            request, planned, query, self.key, self.value, scoring, _number(self.seed)
+            request, planned, query, self.key, self.value, scoring, _seed_value(self.seed)
         )
 
 
@@ -131,6 +132,7 @@ _SINGLE_TENSORS = ("query", "key", "value", "slopes", "sinks", "seed", "row_plac
 def traced(
     request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
 ) -> tuple[Tensor, Tensor]:
+    """Calls the op, which plans when it runs."""
     results: tuple[Tensor, Tensor] = _attention(
         *(query, key, value, scoring.slopes, scoring.sinks, _new_seed(scoring)),
         *native.program_args(request, START),
@@ -149,7 +151,7 @@ def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
 def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
     args = _OpArgs(*inputs)
     with _without_autocast(args.query.device), torch.no_grad():
-        output, lse = args.run().forward(needs_lse=True)
+        output, lse = args.planned().forward(needs_lse=True)
         return _laid_out(output, args.query), lse.clone(memory_format=torch.contiguous_format)
 
 
@@ -168,7 +170,7 @@ def _backward(
     """The gradients of the query, key and value, and then those of the slopes and sinks that have one."""
     args = _OpArgs(*inputs)
     with _without_autocast(output.device), torch.no_grad():
-        found = args.run().backward(
+        found = args.planned().backward(
             BackwardArgs(grad_output, output, lse, grad_lse), needs_slopes=needs_slopes
         )
         large = map(_laid_out, (found.query, found.key, found.value), (args.query, args.key, args.value))

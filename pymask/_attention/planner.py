@@ -22,7 +22,7 @@ CPU_COSTS = Costs(
     max_rows=4096,
     max_math_rows=128,
     max_cells=2**20,
-    long=1024,
+    min_unmasked=1024,
     min_gap=128,
 )
 GPU_COSTS = Costs(
@@ -32,7 +32,7 @@ GPU_COSTS = Costs(
     max_rows=1024,
     max_math_rows=1024,
     max_cells=2**26,
-    long=4096,
+    min_unmasked=4096,
     min_gap=128,
     max_gathered_share=1 / 4,
 )
@@ -62,10 +62,10 @@ def plan(request: Request, batch: int, heads: int, size: int, kernel: Kernel) ->
     def tiler_for(split: _Split) -> Tiler:
         planes = (1 if split.by_sample else samples) * (1 if split.by_head else mask_heads)
         width = (1 if split.by_sample else batch) * (heads // mask_heads if split.by_head else heads)
-        planes = width if kernel is MATH else ceil_div(planes, _FLASH_PLANES) if kernel is FLASH else planes
+        planes = {MATH: width, FLASH: ceil_div(planes, _FLASH_PLANES), SDPA: planes}[kernel]
         return Tiler(q_len, costs, kernel, call=costs.call / (width * max(size, 1)), planes=planes)
 
-    table = kv_ranges.find_without_waiting(request, costs.q_block_size, costs.min_gap)
+    table = kv_ranges.find_for_plan(request, costs.q_block_size, costs.min_gap)
     split, chosen = _Split(), tiler_for(_Split())
     best = [chosen.grouped(q_blocks) for q_blocks in _extremes(table, split)]
     call, to_beat = chosen.call, _CLEAR_GAIN * sum(map(chosen.cost, best[0]))
@@ -96,7 +96,7 @@ def visible_keys(request: Request) -> Block:
         ((extremes,),) = _extremes(kv_ranges.find(loose, q_len, GPU_COSTS.min_gap), _Split())
         _, keys, _, kind = Rows.of(range(q_len), *extremes, GPU_COSTS.min_gap)
         if keys:
-            is_exact = kv_ranges.has_no_tensors(request) and (kind is not CAUSAL or len(keys[0]) == q_len)
+            is_exact = not kv_ranges.tensor_tests(request) and (kind is not CAUSAL or len(keys[0]) == q_len)
             return one_block(keys, kind if is_exact else PARTIAL, GPU_COSTS)
     return Block((range(kv_len),), PARTIAL)
 

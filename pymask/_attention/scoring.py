@@ -21,8 +21,11 @@ class ScoreOptions(NamedTuple):
     sinks: Tensor | None = None  # the sink logits, [H]
     wants_lse: bool = False
 
+    def needs_lse(self) -> bool:
+        return self.wants_lse or self.sinks is not None
+
     def suits_sdpa(self) -> bool:
-        return self.softcap is None and self.slopes is None and self.sinks is None and not self.wants_lse
+        return self.softcap is None and self.slopes is None and not self.needs_lse()
 
     def scale_for(self, query: Tensor) -> float:
         if self.scale is not None:
@@ -64,23 +67,23 @@ def _chunks(tensor: Tensor, per_key: Tensor, dim: int) -> tuple[Tensor, ...]:
 
 
 def biased_scores(
-    query: Tensor, key: Tensor, bias: Tensor | None, scoring: ScoreOptions, *, is_final: bool = False
+    query: Tensor, key: Tensor, bias: Tensor | None, scoring: ScoreOptions, *, forward_only: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The scores, in a tensor that may be changed, and their tanh under soft-capping.
 
-    `is_final` saves time where neither that tanh nor autograd is needed.
+    `forward_only` saves time where neither that tanh nor autograd is needed.
     """
     scale, softcap, dtype = scoring.scale_for(query), scoring.softcap, acc_dtype(query.dtype)
     query = query.to(dtype)
     if softcap is None:
         scores = products(query * scale, key)
         return scores.clone() if bias is None else scores + bias, None
-    if is_final and query.is_cpu and softcap <= 64:
+    if forward_only and query.is_cpu and softcap <= 64:
         # Here sigmoid is three times as fast as tanh. Its absolute error grows with the cap.
         scores = products(query * (2 * scale / softcap), key).sigmoid().mul_(2 * softcap)
         return scores.sub_(softcap) if bias is None else scores.add_(bias - softcap), None
-    squashed = products(query * (scale / softcap), key).tanh()
-    return squashed * softcap if bias is None else torch.add(bias, squashed, alpha=softcap), squashed
+    tanh = products(query * (scale / softcap), key).tanh()
+    return tanh * softcap if bias is None else torch.add(bias, tanh, alpha=softcap), tanh
 
 
 def with_sinks(

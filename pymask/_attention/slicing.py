@@ -40,7 +40,7 @@ def scatter_add(target: Tensor, ranges: tuple[range, ...], gathered: Tensor) -> 
 
 
 def _new_link(like: Tensor) -> Tensor:
-    """It holds no data. Its gradient is the buffer, in float32 or better since sinks sum many tiles."""
+    """Makes an empty link whose gradient is the buffer. That is float32 or better, as tiles add up."""
     return like.new_zeros((), dtype=torch.promote_types(like.dtype, torch.float32)).expand(like.shape)
 
 

@@ -19,7 +19,7 @@ class Costs(NamedTuple):
     max_rows: int  # in a tile
     max_math_rows: int  # in a tile of the MATH kernel
     max_cells: int  # in one block's bias or scores
-    long: int  # rows that are worth a causal call, and keys that are worth a call without a mask
+    min_unmasked: int  # rows that are worth a causal call, and keys that are worth a call without a mask
     min_gap: int  # skipping fewer keys saves less than it costs
     max_gathered_share: float = 1  # SDPA's ranges are copied together if they are this share of their hull
 
@@ -115,7 +115,7 @@ class Tiler(NamedTuple):
             rows = range(first.rows.start, last.rows.stop)
             if first.kind is not CAUSAL:
                 groups.append(first)
-            elif self.kernel is FLASH and len(rows) >= self.costs.long:
+            elif self.kernel is FLASH and len(rows) >= self.costs.min_unmasked:
                 # Left padding ends inside a block, and the rows above the tip see nothing.
                 empty = max(0, len(rows) - len(last.keys[0]))
                 if empty:
@@ -137,7 +137,7 @@ class Tiler(NamedTuple):
         # A bias must fit its budget: whole, or in blocks that are still worth a call.
         keys_at_once, budget = sum(map(len, keys)), costs.max_cells * _SDPA_BIAS_FACTOR
         if self.kernel is not SDPA:
-            keys_at_once, budget = min(keys_at_once, costs.long), costs.max_cells
+            keys_at_once, budget = min(keys_at_once, costs.min_unmasked), costs.max_cells
         fits = (is_full and self.kernel is not MATH) or self.planes * len(rows) * keys_at_once <= budget
         return both if fits and self.cost(both) <= self.cost(above) + self.cost(below) else None
 
@@ -149,7 +149,7 @@ class Tiler(NamedTuple):
         if kind is CAUSAL:
             before, square = keys[0][: -len(rows)], keys[0][-len(rows) :]
             return Tile(rows, [*self._blocks(rows, [before], FULL), Block((square,), CAUSAL)])
-        if kind is PARTIAL and len(common) >= 2 * self.costs.long:
+        if kind is PARTIAL and len(common) >= 2 * self.costs.min_unmasked:
             rest: list[range] = []
             for own in keys:
                 rest += (
@@ -166,7 +166,9 @@ class Tiler(NamedTuple):
             max_keys = costs.max_cells * _UNMASKED_FACTOR // height
         else:
             max_keys = costs.max_cells // (self.planes * height)
+        # However tall the tile is, a block may hold a few gaps' worth of keys.
         max_keys = max(max_keys, 4 * costs.min_gap)
+        # A range of this many keys gets its own call. Shorter ones are copied together.
         worth_a_call = 2 * self.call / _ROWS_TO_COPY_A_KEY + 4 * height
         blocks, gathered, count = [], list[range](), 0
         for keys in filter(None, ranges):

@@ -26,7 +26,7 @@ class _Call(NamedTuple):
 def kernel_for(query: Tensor, value: Tensor, scoring: ScoreOptions, *, needs_grad: bool) -> Kernel:
     """The kernel to plan for. ALiBi has a bias for each head, and flash no gradient of the log-sum-exp."""
     needs_small_blocks = scoring.slopes is not None or (scoring.wants_lse and needs_grad)
-    return FLASH if kernels.can_fuse(query, value, scoring) and not needs_small_blocks else MATH
+    return FLASH if kernels.can_use_flash(query, value, scoring) and not needs_small_blocks else MATH
 
 
 class TiledAttention:
@@ -50,7 +50,7 @@ class TiledAttention:
         self.query, self.key, self.value = query, key, value
         self.first_seed = self.seed = seed  # each block's dropout takes the next one
         self.dtype = acc_dtype(query.dtype)
-        self.fuses = kernels.can_fuse(query, value, scoring)
+        self.uses_flash = kernels.can_use_flash(query, value, scoring)
         self.positions = None if scoring.slopes is None else request.geometry.positions()
         self.has_masked = self.zeroes_hidden = False
 
@@ -71,9 +71,9 @@ class TiledAttention:
             gradients = self._backward(saved, needs_slopes)
         if sinks is None:
             return gradients
-        shift = (grad_output.to(lse.dtype) * output).sum(3)
+        delta = (grad_output.to(lse.dtype) * output).sum(3)
         shares = (sinks.to(lse.dtype)[:, None] - saved.lse).exp()
-        grad_sinks = (shares * (-shift if grad_lse is None else grad_lse - shift)).sum((0, 2))
+        grad_sinks = (shares * (-delta if grad_lse is None else grad_lse - delta)).sum((0, 2))
         return gradients._replace(sinks=grad_sinks.to(sinks.dtype))
 
     def _must_retry(self, result: Tensor) -> bool:
@@ -84,7 +84,7 @@ class TiledAttention:
         )
         return self.zeroes_hidden
 
-    def _share(self, tensor: Tensor, partition: Partition) -> Tensor:
+    def _select(self, tensor: Tensor, partition: Partition) -> Tensor:
         """The partition's samples and heads of a `[1 or B, H or key heads, ...]` tensor."""
         tensor = biases.of_sample(tensor, partition.sample)
         if partition.head is None:
@@ -94,7 +94,7 @@ class TiledAttention:
 
     def _calls(self, partition: Partition, tile: Tile) -> Iterator[_Call]:
         """Cuts out each block's tensors, and builds its bias just before it is needed."""
-        queries, keys, values = (self._share(each, partition) for each in (self.query, self.key, self.value))
+        queries, keys, values = (self._select(each, partition) for each in (self.query, self.key, self.value))
         queries, slopes = gather(queries, (tile.rows,)), self.scoring.slopes
         for block in tile.blocks:
             query, key, value = queries, gather(keys, block.keys), gather(values, block.keys)
@@ -109,7 +109,7 @@ class TiledAttention:
                     key, value = biases.without_unseen(key, mask), biases.without_unseen(value, mask)
             if slopes is not None and self.positions is not None:
                 distance = biases.distances_in(self.positions, partition, tile.rows, block.keys, self.dtype)
-                bias = biases.with_alibi(mask, self._share(slopes, partition), distance)
+                bias = biases.with_alibi(mask, self._select(slopes, partition), distance)
             self.seed += 1
             yield _Call(
                 block, KernelArgs(query, key, value, bias, block.kind is CAUSAL, self.seed), mask, distance
@@ -127,15 +127,15 @@ class TiledAttention:
             for tile in partition.tiles:
                 if tile.blocks:
                     own_output, own_lse = self._tile_forward(partition, tile, needs_lse)
-                    gather(self._share(output, partition), (tile.rows,)).copy_(own_output)
+                    gather(self._select(output, partition), (tile.rows,)).copy_(own_output)
                     if needs_lse:
-                        gather(self._share(lse, partition), (tile.rows,)).copy_(own_lse)
+                        gather(self._select(lse, partition), (tile.rows,)).copy_(own_lse)
         return output, lse
 
     def _tile_forward(self, partition: Partition, tile: Tile, needs_lse: bool) -> tuple[Tensor, Tensor]:
         """Merges the tile's blocks by their log-sum-exp."""
-        kernel = kernels.flash_forward if self.fuses else kernels.math_forward
-        must_fix_lse = self.zeroes_hidden or (self.fuses and (needs_lse or len(tile.blocks) > 1))
+        kernel = kernels.flash_forward if self.uses_flash else kernels.math_forward
+        must_fix_lse = self.zeroes_hidden or (self.uses_flash and (needs_lse or len(tile.blocks) > 1))
         so_far: tuple[Tensor, Tensor] | None = None
         for call in self._calls(partition, tile):
             output, lse = kernel(call.args, self.scoring)
@@ -156,11 +156,11 @@ class TiledAttention:
     def _backward(self, saved: BackwardArgs, needs_slopes: bool) -> Gradients:
         # A second derivative and a batched gradient need ordinary ops.
         is_ordinary = not torch.is_grad_enabled() and has_storage(saved.grad_output)
-        fuses = self.fuses and is_ordinary and saved.grad_lse is None and not needs_slopes
+        uses_flash = self.uses_flash and is_ordinary and saved.grad_lse is None and not needs_slopes
         first, slopes = self.plan[0], self.scoring.slopes
         is_one_block = len(self.plan) == len(first.tiles) == len(first.tiles[0].blocks) == 1
         is_whole = is_one_block and first.tiles[0].blocks[0].keys == (range(self.key.shape[2]),)
-        if fuses and is_whole and len(self.key) == len(self.query):  # nothing needs summing
+        if uses_flash and is_whole and len(self.key) == len(self.query):  # nothing needs summing
             (call,) = self._calls(first, first.tiles[0])
             return kernels.flash_backward(call.args, self.scoring, saved)
 
@@ -177,34 +177,34 @@ class TiledAttention:
             totals = totals._replace(slopes=zeros(slopes, self.dtype))
         for partition in self.plan:
             for tile in partition.tiles:
-                self._tile_backward(partition, tile, saved, totals, fuses=fuses)
+                self._tile_backward(partition, tile, saved, totals, uses_flash=uses_flash)
         if totals.slopes is not None and slopes is not None:
             totals = totals._replace(slopes=totals.slopes.to(slopes.dtype))
         totals = totals._replace(key=totals.key.to(self.query.dtype))  # one at a time, which lowers the peak
         return totals._replace(value=totals.value.to(self.query.dtype))
 
     def _tile_backward(
-        self, partition: Partition, tile: Tile, saved: BackwardArgs, totals: Gradients, *, fuses: bool
+        self, partition: Partition, tile: Tile, saved: BackwardArgs, totals: Gradients, *, uses_flash: bool
     ) -> None:
         """Adds the tile's gradients to `totals`."""
         of_rows = [
-            None if each is None else gather(self._share(each, partition), (tile.rows,)) for each in saved
+            None if each is None else gather(self._select(each, partition), (tile.rows,)) for each in saved
         ]
         saved, grad_query = BackwardArgs._make(of_rows), None
         for block, args, _, distance in self._calls(partition, tile):
-            if fuses:
+            if uses_flash:
                 found = kernels.flash_backward(args, self.scoring, saved)
             else:
                 found, grad_bias = kernels.math_backward(args, self.scoring, saved)
                 if totals.slopes is not None and distance is not None:
-                    own = self._share(totals.slopes, partition)
+                    own = self._select(totals.slopes, partition)
                     own -= (grad_bias * distance).sum((2, 3)).sum_to_size(own.shape)
             grad_query = found.query if grad_query is None else grad_query.to(self.dtype) + found.query
             for total, gradient in ((totals.key, found.key), (totals.value, found.value)):
-                own = self._share(total, partition)
+                own = self._select(total, partition)
                 if own.shape[0] != gradient.shape[0]:
                     gradient = gradient.sum(0, keepdim=True, dtype=self.dtype)
                 scatter_add(own, block.keys, gradient)
             del found, gradient  # before the next block makes its own
         if grad_query is not None:
-            gather(self._share(totals.query, partition), (tile.rows,)).copy_(grad_query)
+            gather(self._select(totals.query, partition), (tile.rows,)).copy_(grad_query)

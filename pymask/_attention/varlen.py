@@ -18,11 +18,11 @@ from .choice import MAX_GRID_SIZE, MaskKind, UnsupportedError
 from .dense import Result, has_cuda_flash
 from .scoring import ScoreOptions
 
-_SPARE_ROWS = 128
+_SPARE_ROWS = 128  # of scratch, which the backward pass adds for each sequence
 
 
 class Sequences(NamedTuple):
-    """The fields of a Varlen."""
+    """What `varlen_attn` takes. `Varlen` explains the fields."""
 
     indices: Tensor | None  # None if every token is real
     cu_seqlens: Tensor
@@ -49,6 +49,7 @@ def is_available(device: torch.device) -> bool:
 
 
 def kind_of(request: Request) -> MaskKind:
+    """Classifies a mask by what the varlen kernel needs to serve it."""
     geometry, rows, columns = request.geometry, request.geometry.rows, request.geometry.columns
     is_square = geometry.has_int_offsets() and (rows.length, rows.offset) == (columns.length, columns.offset)
     terms = varlen_terms(request.lowered()) if is_square and geometry.heads == 1 else None
@@ -84,7 +85,7 @@ def sequences_of(request: Request, batch: int) -> Sequences | str:
 
 
 def check_backward(sequences: Sequences, tokens: int) -> None:
-    """Raises if the backward pass's scratch would be far too large. It has spare rows for each sequence."""
+    """Raises if the backward pass's scratch would be far too large."""
     if (len(sequences.cu_seqlens) - 1) * _SPARE_ROWS > 2 * tokens:
         raise UnsupportedError("its sequences are too short")
 

@@ -105,7 +105,7 @@ def bind(
     request = Request(formula, geometry, backend)
     if must_move:
         request = request.with_operands(lambda held: held.to(device))
-    return for_any_function(request) if sized and backend is native else request
+    return _fall_back_if_opaque(request) if sized and backend is native else request
 
 
 def _common_planes(operands: list[Operand], heads: int) -> tuple[int, int]:
@@ -137,7 +137,7 @@ def _fit(patterns: list[Pattern], geometry: Geometry, known_batch: int | None) -
         geometry.heads = _shared_heads(geometry.heads, heads, "num_heads")
 
 
-def for_any_function(request: Request) -> Request:
+def _fall_back_if_opaque(request: Request) -> Request:
     """Takes a native request off the kernels as far as it holds a function that they cannot run."""
     if any(isinstance(test, Opaque) for test in leaves(request.lowered())):
         request.backend = opaque if request.geometry.may_read_values(allow_sync=True) else reference
@@ -230,7 +230,7 @@ def check_values(held: Operand, *, scan_natively: bool = False, always: bool = F
     if check is None:
         return
     if tensor.is_cpu:
-        if scan_natively and held.role.dtypes == FLAGS and native.holds_only_flags(tensor):
+        if scan_natively and held.role.dtypes == FLAGS and native.only_zeros_and_ones(tensor):
             return
     elif not always and (os.environ.get("PYMASK_CHECK") != "1" or is_capturing(tensor.device)):
         return

@@ -60,7 +60,7 @@ def uses_native(backend: object, device: torch.device, mode: Mode) -> bool:
         return False
     if device == CPU and not import_problem:
         return True
-    problem = _problem(device.type, device.index, backend == "auto")
+    problem = _problem(device.type, device.index, warn=backend == "auto")
     if problem and backend == "native":
         raise RuntimeError(f"pymask has no native kernels for {device}: {problem}")
     return not problem

@@ -121,7 +121,7 @@ def row_runs(request: Request, slots: int) -> tuple[Tensor, Tensor, Tensor, Tens
 
 
 # These two read CPU padding, which torch would take longer over than a decode step's mask takes.
-def holds_only_flags(valid: Tensor) -> bool:
+def only_zeros_and_ones(valid: Tensor) -> bool:
     """Whether a tensor holds only 0 and 1. It is False also where it cannot tell."""
     return valid.dtype in INTEGERS and extension.kernels.only_zeros_and_ones(valid)
 

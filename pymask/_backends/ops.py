@@ -39,12 +39,14 @@ def dense_kernel(
     row_places: Tensor | None,
     column_places: Tensor | None,
     hidden: float,
-    unmask: bool,
+    unmask_empty_rows: bool,
     is_new: bool,
 ) -> None:
-    """The dense op without the dispatcher, which costs as much as a whole decode step."""
+    """The dense op without torch's dispatcher, which costs as much as a whole decode step."""
     bits = _cell_bits(hidden, math.copysign(1, hidden), out.dtype)
-    extension.kernels.dense(out, tensors, code, geometry, row_places, column_places, bits, unmask, is_new)
+    extension.kernels.dense(
+        out, tensors, code, geometry, row_places, column_places, bits, unmask_empty_rows, is_new
+    )
 
 
 def _register(name: str, outputs: list[str], inputs: str, kernel: Callable[..., None] | None = None) -> Any:
@@ -68,7 +70,9 @@ def _register(name: str, outputs: list[str], inputs: str, kernel: Callable[..., 
 PROGRAM_SCHEMA = (
     "Tensor[] tensors, SymInt[] code, SymInt[] geometry, Tensor? row_places, Tensor? column_places"
 )
-dense = _register("dense", ["out"], f"{PROGRAM_SCHEMA}, float hidden, bool unmask, bool is_new", dense_kernel)
+dense = _register(
+    "dense", ["out"], f"{PROGRAM_SCHEMA}, float hidden, bool unmask_empty_rows, bool is_new", dense_kernel
+)
 tile_states = _register(
     "tile_states",
     ["out"],

@@ -21,7 +21,7 @@ class Axis:
     length: int
     offset: int
     placing: int = COUNTED  # index i is at offset + i, SHIFTED also by places[b], or LISTED at places[b, i]
-    places: Operand | None = None
+    places: Operand | None = None  # the tensor of offsets or positions, unless it is COUNTED
     is_implied: bool = False  # the caller gave no offset, so its end is that of the other axis
 
     def positions(self, device: torch.device) -> Tensor:

@@ -64,6 +64,7 @@ class Operand:
 
 
 def operand(role: Role, value: object) -> Operand:
+    """Checks an argument's dtype and rank against its role, and wraps it."""
     if type(value) is Operand:
         return value
     if isinstance(value, Tensor):

@@ -25,17 +25,16 @@ class Source:
     The tensor is `[N]`, `[B, N]` or `[B, H, N]`.
     """
 
-    reads: int
+    reads: int  # a member of Reads
     tensor: Tensor | None = None
     counts_runs: bool = False  # the tensor is known to be sorted, and to lie from 0 to its length
 
     def read(self, axis: Axis, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """The int64 values along an axis, `[b, N]` or `[b, h, N]`, and which are there, unless all are."""
         if self.tensor is None:
-            by_index = self.is_by_index()
-            return torch.arange(axis.length, device=device)[None] if by_index else axis.positions(
-                device
-            ), None
+            if self.is_by_index():
+                return torch.arange(axis.length, device=device)[None], None
+            return axis.positions(device), None
         if self.is_by_index():
             return (self.tensor[None] if self.tensor.dim() == 1 else self.tensor).long(), None
         return read(self.tensor, axis.positions(device))
@@ -282,11 +281,11 @@ class Opaque(Comparison):
     """`function(b, h, q, k)`, which no kernel can run. It lies between `inner` and `outer`."""
 
     function: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-    has_samples: bool
+    has_samples: bool  # whether the function gets the real `b`, or 0. So too for `h`
     has_heads: bool
     inner: Lowered
     outer: Lowered
-    reason: str
+    reason: str  # why it could not be split, for the warning
 
     def reads_tensors(self) -> bool:
         return True

@@ -107,6 +107,7 @@ def ancestor_jumps(parents: Tensor) -> list[Tensor]:
     count = given.shape[-1]
     above = F.pad(given, (0, 1), value=-1)
     jumps = [torch.where((above >= 0) & (above < torch.arange(count + 1, device=given.device)), above, count)]
+    # A tree has fewer than 2**31 nodes, so 31 jumps reach any ancestor.
     while len(jumps) < 31 and not statically_known_true(count <= 2 ** len(jumps)):
         jumps.append(jumps[-1].gather(1, jumps[-1]))
     return jumps

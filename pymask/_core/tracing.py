@@ -17,7 +17,7 @@ from .._compat import has_dispatch_mode, has_function_mode, has_jit_tracer, has_
 class Mode(Enum):
     """What is running a call. Errors quote the values."""
 
-    EAGER = "eager code"  # nothing is watching, so the dispatcher can be skipped
+    EAGER = "eager code"  # nothing is watching, so torch's dispatcher can be skipped
     DISPATCHED = "a torch mode"  # a mode, a subclass or the profiler must see each op
     TRANSFORMED = "torch.func"
     # From here on, tensors hold no values.
@@ -31,6 +31,7 @@ EAGER, DISPATCHED, TRANSFORMED, COMPILED, TRACED, ATEN_ONLY = Mode
 
 
 def mode_for(tensors: list[Tensor] | tuple[Tensor, ...] = ()) -> Mode:
+    """Finds what is running a call on these tensors."""
     if is_dynamo_compiling():
         return ATEN_ONLY if _compat.is_exporting() else COMPILED
     if has_jit_tracer():

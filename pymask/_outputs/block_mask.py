@@ -15,6 +15,7 @@ from .._core.optional import flex_attention
 from .mask_mod import mask_mod_for
 from .tiles import tile_states
 
+BLOCK_SIZE = 128  # FlexAttention's default
 _OPTIONS = {"separate_full_blocks": True, "compute_dq_write_order": False, "dq_kv_order": True}
 
 
@@ -38,10 +39,12 @@ def to_block_mask(
     if not chosen["separate_full_blocks"]:
         states = torch.where(states == FULL, PARTIAL, states)
 
-    lists = (*request.backend.block_lists(states), *request.backend.block_lists(states.transpose(1, 2)))
-    tables: list[Any] = [table.unflatten(0, (batch, heads)) for table in lists]
-    if not chosen["separate_full_blocks"]:
-        tables[2:4] = tables[6:8] = None, None
+    tables: list[Any] = []
+    for lines in (states, states.transpose(1, 2)):  # the kv lists, and then the q lists
+        counts, indices, *full = (
+            each.unflatten(0, (batch, heads)) for each in request.backend.block_lists(lines)
+        )
+        tables += [counts, indices, *(full if chosen["separate_full_blocks"] else (None, None))]
     if mask_mod is None:
         mask_mod = mask_mod_for(request, rows, columns)
     arguments: list[Any] = [(q_len, kv_len), *tables, (rows, columns), mask_mod]

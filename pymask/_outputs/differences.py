@@ -15,6 +15,7 @@ from .dense import write
 from .tiles import tile_states
 
 _CELLS_AT_ONCE = 2**24
+_MIN_TILE, _MAX_TILE, _TILES_ACROSS = 128, 1024, 4096
 
 
 class Mismatch(NamedTuple):
@@ -53,7 +54,7 @@ def _first_in(differs: Tensor, corner: Origin) -> Origin:
 def _differing_parts(a: Request, b: Request, plane: Origin) -> Iterator[tuple[Origin, int, Tensor | None]]:
     """Each part's corner, its count of differing cells, and which those are, unless all are."""
     q_len, kv_len = a.geometry.shape()[2:]
-    side = min(max(128, ceil_div(max(q_len, kv_len), 4096)), 1024)
+    side = min(max(_MIN_TILE, ceil_div(max(q_len, kv_len), _TILES_ACROSS)), _MAX_TILE)
     of_a, of_b = (tile_states(own, side, side, _broadcast(own, plane))[0, 0].cpu() for own in (a, b))
     is_open = (of_a == PARTIAL) | (of_b == PARTIAL)
 

@@ -39,6 +39,6 @@ def _account(formula: Formula, request: Request, cell: Origin) -> tuple[list[str
     lines, hiders = [f"{label}  {kind}"], []
     for part in formula.parts:
         own_lines, own_hiders = _account(part, request, cell)
-        lines += [f"{line[:7]}  {line[7:]}" for line in own_lines]
+        lines += [line.replace("  ", "    ", 1) for line in own_lines]
         hiders += own_hiders
     return lines, [] if is_seen else [text(formula)] if isinstance(formula, Not) else hiders

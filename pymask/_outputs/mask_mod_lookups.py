@@ -17,8 +17,8 @@ from .._core.primitives import Source
 from .._core.tracing import statically_known_true
 from .scripts import B_IDX, H_IDX, KV_IDX, Q_IDX, ScriptBuilder
 
-_MAX_UNROLLED_RANGES = 8
-_MAX_PADDING = 1024
+_MAX_UNROLLED_RANGES = 8  # up to this many ranges are compared one by one
+_MAX_PADDING = 1024  # a table is padded to whole blocks of at most this size
 # Longer lists become a table of bytes if it is this small, or no larger than they are.
 _SMALL_TABLE = 2**26
 # Triton reads a table's row in vectors if it can see that the row starts at a multiple of this.

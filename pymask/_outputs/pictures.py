@@ -21,7 +21,7 @@ class _Picture(NamedTuple):
     states: Tensor
     tile_rows: int
     tile_columns: int
-    queries: range | list[int]
+    queries: range | list[int]  # the position of each row, and below of each column
     keys: range | list[int]
 
 

@@ -99,11 +99,11 @@ class _Prover:
         if not self.reads_values:
             return None
         if isinstance(test, p.KeyBelow) and test.key.is_position():
-            return _decide(bool((test.limits.long() > region.k_max).all()), False)
+            return _decide(bool((test.limits.long() > region.k_max).all()), never=False)
         if isinstance(test, p.KeyFlag) and test.key.tensor is not None and not test.key.is_by_index():
             flags, first, end = test.key.tensor, region.k_min, region.k_max + 1
             covered = 0 <= first <= end <= flags.shape[-1]
-            return _decide(covered and native.all_nonzero(flags, first, end, self.is_eager), False)
+            return _decide(covered and native.all_nonzero(flags, first, end, self.is_eager), never=False)
         return None
 
 

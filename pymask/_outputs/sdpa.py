@@ -21,6 +21,7 @@ def to_sdpa(request: Request, dtype: torch.dtype, allow_sync: bool) -> dict[str,
 
 
 def sdpa_tensor(request: Request, dtype: torch.dtype) -> Tensor:
+    """Builds SDPA's `attn_mask`. It has one row if the mask ignores the query."""
     batch, heads, rows, columns = request.geometry.shape()
     shape = (batch, heads, 1 if ignores_query(request.lowered()) else rows, columns)
     if dtype is torch.bool:

@@ -131,7 +131,7 @@ class Tree(Pattern):
         )
 
     def define(self, geometry: Geometry) -> Rule:
-        """A key is an ancestor if climbing from the query to the key's depth arrives at it."""
+        """Tests for an ancestor by climbing from the query to the key's depth."""
         (q, k), start, count = geometry.positions(), self.first_position(), self.parents.tensor.shape[-1]
         jumps = ancestor_jumps(self.parents.tensor)
         depths = _depths(jumps)

@@ -37,7 +37,7 @@ class ParsedArgs:
 
 
 def parse_args(
-    upstream: Upstream, given: dict[str, Any], *, is_eager: bool, counts_rows: bool
+    upstream: Upstream, given: dict[str, Any], *, may_cache: bool, counts_rows: bool
 ) -> ParsedArgs | None:
     """Reads a mask builder's keywords. It gives None for whatever pymask might not build as upstream does.
 
@@ -65,7 +65,7 @@ def parse_args(
     parsed = ParsedArgs(Causal(), None, QUERY | KEY, batch, q_len, kv_len, kv_offset, geometry)
     function = given.get("mask_function", upstream.causal_function)
     if function is not upstream.causal_function:
-        pattern = to_pattern(function, batch, parsed.request, is_eager)
+        pattern = to_pattern(function, batch, parsed.request, may_cache)
         if pattern is None:
             return None
         parsed.pattern, parsed.axes = pattern, pattern.axes & (SAMPLE | QUERY | KEY)

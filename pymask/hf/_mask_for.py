@@ -12,12 +12,13 @@ from torch import Tensor
 from .._backends.binding import GeometryArgs, bind
 from .._backends.request import Request
 from .._compat import new_wrapper_tensor
-from .._core.expression import AllOf, all_of, leaves, map_leaves
+from .._core.checks import ceil_div
+from .._core.expression import all_of, factors, leaves, map_leaves
 from .._core.operands import POSITIONS, Operand, TensorLike, operand
 from .._core.pattern import Formula, Pattern
 from .._core.tracing import has_values, mode_for
 from .._mask import Mask
-from .._outputs.block_mask import to_block_mask
+from .._outputs.block_mask import BLOCK_SIZE, to_block_mask
 from .._outputs.dense import write
 from .._outputs.rows import count
 from .._patterns.padding import Padding, Prefix
@@ -85,7 +86,7 @@ def mask_for(
         )
     if past_key_values is not None and not hasattr(past_key_values, "get_mask_sizes"):
         raise TypeError(f"past_key_values must be a transformers Cache, got {type(past_key_values).__name__}")
-    architecture = describe(model, position_ids is not None)
+    architecture = describe(model, has_positions=position_ids is not None)
     implementation = architecture.config._attn_implementation
     if implementation not in _IMPLEMENTATIONS:
         raise ValueError(
@@ -110,7 +111,7 @@ def mask_for(
 def _request(
     architecture: "Architecture",
     kind: str,
-    rule: Formula,
+    formula: Formula,
     inputs: Tensor,
     cache: Any,
     positions: Operand | None,
@@ -125,10 +126,10 @@ def _request(
         )
     if kv_offset + kv_len < tokens:
         raise ValueError(f"past_key_values has room for {kv_offset + kv_len} tokens, got {tokens}")
-    own = _own_rule(architecture, kind, rule, positions, tokens)
+    own = _layer_patterns(architecture, kind, formula, positions, tokens)
 
     def on_keys(first: int, length: int) -> Request:
-        parts = [map_leaves(rule, lambda pattern: _on_keys(pattern, tokens, first, length)), *own]
+        parts = [map_leaves(formula, lambda pattern: _on_keys(pattern, tokens, first, length)), *own]
         if first + length > tokens:  # a static cache's unwritten slots
             parts.append(Prefix(tokens))
         args = GeometryArgs(q_len, length, past, kv_offset=first, device=inputs.device)
@@ -162,8 +163,8 @@ def _cache_sizes(cache: Any, layer: int, q_len: int) -> tuple[int, int, int]:
     return past, int(kv_len), int(kv_offset)
 
 
-def _own_rule(
-    architecture: "Architecture", kind: str, rule: Formula, positions: Operand | None, tokens: int
+def _layer_patterns(
+    architecture: "Architecture", kind: str, formula: Formula, positions: Operand | None, tokens: int
 ) -> list[Formula]:
     """The layer's window or chunks, without its causality."""
     config = architecture.config
@@ -175,10 +176,10 @@ def _own_rule(
     elif kind == "chunked_attention":
         size = config.attention_chunk_size
         own = Chunked(size)
-        positions = positions or _after_left_padding(rule, tokens)
+        positions = positions or _after_left_padding(formula, tokens)
     else:
         return []
-    has_tree = any(isinstance(pattern, Tree) for pattern in leaves(rule))
+    has_tree = any(isinstance(pattern, Tree) for pattern in leaves(formula))
     if is_by_place and has_tree and has_values(mode_for()) and tokens > size:
         warnings.warn(
             f"the {kind} layers see up to {size} tokens, counted by their places in the row, so a tree's "
@@ -189,9 +190,9 @@ def _own_rule(
     return [own if positions is None else own.at(positions)]
 
 
-def _after_left_padding(rule: Formula, tokens: int) -> Operand | None:
+def _after_left_padding(formula: Formula, tokens: int) -> Operand | None:
     """Positions that start at each row's first real token, as transformers' chunks do."""
-    for part in rule.parts if isinstance(rule, AllOf) else (rule,):
+    for part in factors(formula):
         if isinstance(part, Padding):
             valid = part.valid.tensor
             skipped = ((valid != 0).cumsum(-1) == 0).sum(-1, keepdim=True)
@@ -206,9 +207,9 @@ def _on_keys(pattern: Pattern, tokens: int, first: int, length: int) -> Formula:
     size = pattern.arguments()["block_size"]
     rows, columns = (size, size) if isinstance(size, int) else size
     table = pattern.table.tensor
-    if table.shape[-1] != -(-tokens // columns):
+    if table.shape[-1] != ceil_div(tokens, columns):
         raise ValueError(
-            f"table must have {-(-tokens // columns)} columns for {tokens} tokens, cached ones included, "
+            f"table must have {ceil_div(tokens, columns)} columns for {tokens} tokens, cached ones included, "
             f"got {table.shape[-1]}"
         )
     held = table[..., torch.arange(first, min(first + length, tokens), device=table.device) // columns]
@@ -218,7 +219,7 @@ def _on_keys(pattern: Pattern, tokens: int, first: int, length: int) -> Formula:
 def _in_form(request: Request, implementation: str, batch: int, dtype: torch.dtype) -> Any:
     geometry = request.geometry
     if implementation == "flex_attention":
-        return to_block_mask(replace(request, geometry=replace(geometry, batch=batch)), 128)
+        return to_block_mask(replace(request, geometry=replace(geometry, batch=batch)), BLOCK_SIZE)
     if implementation == "pymask" and geometry.has_values() and new_wrapper_tensor is not None:
         return DeferredMask(MaskState(request, batch, dtype))
     built = write(request, geometry.shape(), dtype if implementation == "eager" else torch.bool)

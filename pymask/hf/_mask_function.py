@@ -12,10 +12,10 @@ _known: dict[Hashable, SplitFunction] = {}
 
 
 def to_pattern(
-    function: Callable[..., Any], batch: int, place: Callable[[], Request], is_eager: bool
+    function: Callable[..., Any], batch: int, place: Callable[[], Request], may_cache: bool
 ) -> SplitFunction | None:
     """Splits a mask function on the geometry that `place` gives. It is None unless all of it splits."""
-    identity = _identity(function) if is_eager else None
+    identity = _identity(function) if may_cache else None
     pattern = None if identity is None else _known.get(identity)
     if pattern is None:
         pattern = SplitFunction.of(function, batch, place().geometry)

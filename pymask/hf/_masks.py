@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.native import all_nonzero
 from .._compat import new_wrapper_tensor
 from .._core.checks import FLOATS
-from .._core.tracing import ATEN_ONLY, EAGER, has_values, mode_for
-from .._outputs.block_mask import to_block_mask
+from .._core.tracing import ATEN_ONLY, has_values, mode_for
+from .._outputs.block_mask import BLOCK_SIZE, to_block_mask
 from .._outputs.dense import write
-from .._patterns.functions.sides import KEY, QUERY, SAMPLE
+from .._patterns.functions.sides import KEY, QUERY
 from ._args import ParsedArgs, parse_args
 from ._deferred import DeferredMask, MaskState, mark
 from ._packing import MaskArgs
@@ -32,8 +31,6 @@ class MaskBuilders:
             return self._upstream.sdpa_mask(*positional, **given)
         if self._skips(parsed, given, causal=given.get("allow_is_causal_skip", True)):
             return None
-        if parsed.axes == SAMPLE | QUERY | KEY:
-            return _dense(parsed, torch.bool)
         # Like upstream's, the mask has storage only along the axes that it varies on.
         request = parsed.request()
         rows, columns = parsed.q_len if parsed.axes & QUERY else 1, parsed.kv_len if parsed.axes & KEY else 1
@@ -42,7 +39,7 @@ class MaskBuilders:
 
     def eager(self, *positional: Any, **given: Any) -> Any:
         dtype = given.get("dtype", torch.float32)
-        parsed = self._parse_args(positional, given, possible=dtype in FLOATS)
+        parsed = self._parse_args(positional, given, has_known_dtype=dtype in FLOATS)
         if parsed is None:
             return self._upstream.eager_mask(*positional, **given)
         return None if self._skips(parsed, given, causal=False) else _dense(parsed, dtype)
@@ -56,12 +53,14 @@ class MaskBuilders:
             beyond = given["attention_mask"].all().expand(parsed.batch, missing)
             parsed = replace(parsed, valid=torch.cat([parsed.valid, beyond], dim=1))
         request = parsed.request()
-        return to_block_mask(replace(request, geometry=replace(request.geometry, batch=parsed.batch)), 128)
+        return to_block_mask(
+            replace(request, geometry=replace(request.geometry, batch=parsed.batch)), BLOCK_SIZE
+        )
 
     def deferred(self, *positional: Any, **given: Any) -> Any:
         """For `attn_implementation="pymask"`: eager's mask, never skipped, and not built until read."""
         dtype = given.get("dtype", torch.float32)
-        parsed = self._parse_args(positional, given, possible=dtype in FLOATS)
+        parsed = self._parse_args(positional, given, has_known_dtype=dtype in FLOATS)
         if parsed is None:
             built = self._upstream.eager_mask(*positional, **{**given, "allow_is_bidirectional_skip": False})
             return mark(built, _mask_args(given))
@@ -78,12 +77,12 @@ class MaskBuilders:
         self,
         positional: tuple[Any, ...],
         given: dict[str, Any],
-        possible: bool = True,
+        has_known_dtype: bool = True,
         counts_rows: bool = False,
     ) -> ParsedArgs | None:
         parsed, mode = None, mode_for()
-        if possible and not positional and mode is not ATEN_ONLY:
-            parsed = parse_args(self._upstream, given, is_eager=has_values(mode), counts_rows=counts_rows)
+        if has_known_dtype and not positional and mode is not ATEN_ONLY:
+            parsed = parse_args(self._upstream, given, may_cache=has_values(mode), counts_rows=counts_rows)
         if has_values(mode):  # a counter would recompile traced code
             counts["handed_back" if parsed is None else "native"] += 1
         return parsed
@@ -91,11 +90,6 @@ class MaskBuilders:
     def _skips(self, parsed: ParsedArgs, given: dict[str, Any], causal: bool) -> bool:
         bidirectional, local_size = given.get("allow_is_bidirectional_skip", False), given.get("local_size")
         if not (causal or bidirectional):
-            return False
-        # Upstream's rules cost more than the mask. In every version, either of these rules a skip out.
-        if has_values(mode_for()) and (
-            (local_size is not None and parsed.kv_len >= local_size) or _is_padded(parsed)
-        ):
             return False
         return self._upstream.skips(
             causal,
@@ -122,15 +116,3 @@ def _mask_args(given: dict[str, Any]) -> MaskArgs:
 
 def _dense(parsed: ParsedArgs, dtype: torch.dtype) -> Tensor:
     return write(parsed.request(), (parsed.batch, 1, parsed.q_len, parsed.kv_len), dtype)
-
-
-def _is_padded(parsed: ParsedArgs) -> bool:
-    """Whether CPU padding surely hides a key that any skip needs: the first Q, or all when decoding."""
-    valid = parsed.valid
-    if valid is None or not valid.is_cpu or mode_for((valid,)) is not EAGER:
-        return False
-    decoding = (
-        parsed.q_len == 1 and isinstance(parsed.geometry.q_offset, int) and parsed.geometry.q_offset > 0
-    )
-    end = parsed.kv_offset + (parsed.kv_len if decoding else min(parsed.q_len, parsed.kv_len))
-    return end <= valid.shape[1] and not all_nonzero(valid, parsed.kv_offset, end, is_eager=True)

@@ -7,7 +7,7 @@ import torch
 
 from ..._core.expression import ALWAYS, NEVER, all_of, any_of, leaves, negated
 from ..._core.primitives import Lowered, Primitive
-from .lookups import Lookup, Matches, matches
+from .lookups import Lookup, matches
 from .sides import (
     BOTH,
     INT_DTYPES,
@@ -66,7 +66,7 @@ class Predicate(Value):
 
 
 class Undecided(Primitive):
-    """A test of which nothing is known. It never leaves the splitter."""
+    """A test of which nothing is known. It never reaches a backend."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -188,10 +188,6 @@ def across_sides(name: str, operands: list[Any], kv_len: int) -> Value | None:
         tests = [as_test(operand, kv_len) for operand in operands]
         test = None if any(test is None for test in tests) else _logic(name, tests)  # type: ignore[arg-type]
     return None if test is None else Predicate(axes, test)
-
-
-def any_match(value: Matches) -> Predicate:
-    return Predicate(value.axes, value.any())
 
 
 def _logic(name: str, tests: list[Lowered]) -> Lowered | None:

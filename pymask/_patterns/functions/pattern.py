@@ -74,7 +74,9 @@ class MaskMod(PositionPattern):
         )
 
     def _guarded(self) -> Callable[..., Any]:
-        return guarded(self.function, self.batch_size is not None, self.num_heads is not None)
+        return guarded(
+            self.function, has_samples=self.batch_size is not None, has_heads=self.num_heads is not None
+        )
 
     def fit(self, geometry: Geometry, batch: int | None) -> tuple[int, int]:
         rows, columns = geometry.rows, geometry.columns
@@ -121,7 +123,16 @@ class MaskMod(PositionPattern):
             q, k = (at.read(axis, geometry.device)[0] for axis in (geometry.rows, geometry.columns))
             self.define_on(q, k, geometry)(_ONE_CELL)
         inner, outer = (bounded(lowered, _is_undecided, outer) for outer in (False, True))
-        return Opaque(at, at, self.function, batch != 1, heads != 1, inner, outer, reasons[0])
+        return Opaque(
+            at,
+            at,
+            self.function,
+            has_samples=batch != 1,
+            has_heads=heads != 1,
+            inner=inner,
+            outer=outer,
+            reason=reasons[0],
+        )
 
 
 _ONE_CELL = Cells(slice(1), slice(1), slice(1), slice(1))

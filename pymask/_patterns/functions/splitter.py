@@ -20,7 +20,7 @@ from ..._core.opcodes import COUNTED, SHIFTED
 from ..._core.primitives import POSITION, Lowered, Source, at_position
 from .evaluation import READS_NO_VALUE, flattened, name_of
 from .lookups import Lookup, Matches
-from .operations import NAMES, Undecided, Unknown, across_sides, any_match, as_test, on_one_side
+from .operations import NAMES, Predicate, Undecided, Unknown, across_sides, as_test, on_one_side
 from .sides import (
     BOTH,
     HEAD,
@@ -46,7 +46,6 @@ _IN_PLACE = {
     "isub": "sub",
     "sub_": "sub",
 }
-_BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "le", "lt", "ge", "gt")
 
 
@@ -64,7 +63,10 @@ def split(
     heads: int,
     trusted: bool = False,
 ) -> Split:
-    """`batch` and `heads` are what `b` and `h` run over. A `trusted` position lies within every table."""
+    """Lowers a mask_mod to primitives, by calling it on stand-ins.
+
+    `b` and `h` run over `batch` and `heads`. A `trusted` position lies within every table.
+    """
     splitter = _Splitter(at, geometry, batch, trusted, _META)
     result = _run(function, splitter, heads)
     if trusted or not is_dynamo_compiling() or isinstance(result.lowered, Undecided):
@@ -76,7 +78,7 @@ def split(
 
 
 def _undecided(reason: str) -> Split:
-    return Split(Undecided(reason), SAMPLE | HEAD | BOTH, False)
+    return Split(Undecided(reason), SAMPLE | HEAD | BOTH, is_general=False)
 
 
 def _run(function: Callable[..., Any], splitter: "_Splitter", heads: int) -> Split:
@@ -101,13 +103,10 @@ def _value_of(argument: Any) -> Any:
     return getattr(argument, "stands_for", argument) if isinstance(argument, Tensor) else argument
 
 
-def _bitwise_op(func: Callable[..., Tensor], one: Any, other: Any) -> Side | None:
-    """Runs a bitwise op on one side, unexamined. A space-filling curve takes dozens of these steps."""
-    if not (isinstance(one, Side) and one.dtype is torch.int64 and one.is_integer()):
-        return None
-    if isinstance(other, Side) and other.axes == one.axes and other.is_integer():
-        return side_of(one.axes, func(one.data(), other.data()))
-    return side_of(one.axes, func(one.data(), other)) if type(other) is int and 0 <= other < 2**63 else None
+def _writes(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether the operation changes a tensor in place."""
+    is_augmented = name.startswith("i") and name[1:] in (*NAMES, "pow", "truediv")
+    return is_augmented or (name.endswith("_") and name not in NAMES) or name == "setitem" or "out" in kwargs
 
 
 def _mapped(change: Callable[[Any], Any], argument: Any) -> Any:
@@ -128,7 +127,7 @@ class _Splitter(TorchFunctionMode):
         super().__init__()
         self.at, self.geometry, self.device = at, geometry, geometry.device
         self.batch, self.trusted = batch, trusted
-        self.stand_in_device = stand_in_device  # the device of the stand-ins
+        self.stand_in_device = stand_in_device
         self.calls: list[str] = []
         self.used_geometry = False
         self.has_failed = False  # even if the function caught the error
@@ -186,27 +185,19 @@ class _Splitter(TorchFunctionMode):
     def _apply(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(func)
         self.calls.append(name)
-        if name in _BITWISE and len(args) == 2 and not kwargs:
-            bits = _bitwise_op(func, _value_of(args[0]), _value_of(args[1]))
-            if bits is not None:
-                return self.stand_in(bits)
         given = flattened((args, kwargs))
         values = [_value_of(item) for item in given]
         args, kwargs = self._on_real_device(given, args, kwargs)
-        writes = (
-            (name.endswith("_") and name not in NAMES) or name in (*_IN_PLACE, "setitem") or "out" in kwargs
-        )
+        writes = _writes(name, kwargs)
         if not any(isinstance(value, Value) for value in values):
-            if self.holds_tables and (
-                writes or name in ("imul", "ifloordiv", "imod", "ilshift", "irshift", "ipow")
-            ):
+            if self.holds_tables and writes:
                 raise RuntimeError("a table changes while it is in use")
             return func(*args, **kwargs)
         if name in READS_NO_VALUE:
             return self._metadata_op(func, name, args, kwargs)
         if name in _IN_PLACE and len(args) == 2 and not kwargs:
             return self._in_place(_IN_PLACE[name], args[0], args[1])
-        if writes or (name.startswith("i") and name[1:] in (*NAMES, "pow", "truediv")):
+        if writes:
             raise RuntimeError("a tensor changes in place")
         if (
             name == "to"
@@ -311,7 +302,7 @@ class _Splitter(TorchFunctionMode):
         if name == "getitem":
             return self._looked_up(first, args[1] if type(args[1]) is tuple else (args[1],))
         if name == "any" and isinstance(first, Matches) and [*args[1:], *kwargs.values()] in ([], [0], [-1]):
-            return any_match(first) if "keepdim" not in kwargs else None
+            return Predicate(first.axes, first.any()) if "keepdim" not in kwargs else None
         operands = [_value_of(item) for item in (*args, *kwargs.values())]
         if isinstance(first, Lookup) and first.axes & BOTH == BOTH and not kwargs:
             is_against_number = NAMES.get(name) in _COMPARISONS and type(operands[1]) in (int, float)
