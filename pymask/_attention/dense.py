@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._backends.request import Request
-from .._compat import constant_when_compiled, has_transform
+from .._compat import constant_when_compiled, has_forward_ad, has_transform
 from .._core.geometry import Geometry
 from .._core.tracing import ATEN_ONLY, statically_known_true, sym_min
 from .._outputs.sdpa import sdpa_tensor
@@ -22,7 +22,7 @@ from .slicing import gather
 Result = tuple[Tensor, Tensor | None]
 
 KEY_MULTIPLE = 128  # the keys in a tile of cuDNN's
-_ALIGNMENT = 8  # a GPU's fused kernels take head sizes that are multiples of this
+_ALIGNMENT = 16  # bytes
 _ALL = Partition(None, None, [])
 
 
@@ -116,20 +116,29 @@ def _attend_with_bias(
 
 def uses_sdpa(query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> bool:
     """Whether SDPA has every keyword and, on a GPU, a fused kernel. Its fallback would copy the cache."""
-    if query.is_cpu or not scoring.suits_sdpa():
-        return scoring.suits_sdpa()
+    if not scoring.suits_sdpa() or has_forward_ad():  # no fused kernel has a forward derivative
+        return False
+    if query.is_cpu:
+        return True
     may_copy_keys = statically_known_true(key.shape[2] <= query.shape[2])
     return query.dtype is not torch.float64 and (may_copy_keys or (_is_aligned(key) and _is_aligned(value)))
 
 
 def _is_aligned(tensor: Tensor) -> bool:
-    return tensor.shape[3] % _ALIGNMENT == 0 and (tensor.stride(3) == 1 or tensor.numel() == 0)
+    """Whether each of its vectors is contiguous, and starts and ends where a GPU's fused kernels need."""
+    *outer, inner = tensor.stride()
+    start = 0 if is_dynamo_compiling() else tensor.storage_offset()
+    steps = (tensor.shape[3], start, *outer)
+    return tensor.numel() == 0 or (
+        inner == 1 and all(step * tensor.element_size() % _ALIGNMENT == 0 for step in steps)
+    )
 
 
 def _aligned(tensor: Tensor) -> Tensor:
     if _is_aligned(tensor):
         return tensor
-    return F.pad(tensor, (0, -tensor.shape[3] % _ALIGNMENT)).contiguous()
+    padded = F.pad(tensor, (0, -tensor.shape[3] % (_ALIGNMENT // tensor.element_size())))
+    return padded.flatten().view(padded.shape)  # `contiguous` would keep any stride where a size is 1
 
 
 def sdpa(

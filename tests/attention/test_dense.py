@@ -69,6 +69,14 @@ def test_keys_that_sizes_hide_are_cut_off(mask, q_len, geometry, expected):
     assert_same_with_gradients(actual, reference(*tensors, seen), tensors, 1e-4)
 
 
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize(("width", "first"), [(33, 0), (40, 3)])
+def test_slices_that_are_not_aligned(rows, width, first):
+    tensors = [each[..., first : first + 32] for each in inputs(rows, 40, size=width, grad=True)]
+    for mask in (pm.causal(), pm.sliding_window(9)):
+        assert_right(attend(*tensors, mask), tensors, mask)
+
+
 def test_decode_steps_avoid_cudnn_unless_it_is_asked_for():
     allowed = []
 

@@ -183,7 +183,7 @@ def test_torch_func_grad_skips_and_vmap_and_jvp_agree(monkeypatch):
         gradient = torch.func.grad(loss)(keys[1])
     assert 0 < scores_in(calls) < 0.4 * LENGTH**2
     torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(keys)[1], gradient)
-    _, slope = torch.func.jvp(lambda key: loss(key, softcap=1e6), (keys[1],), (keys[0],))
+    _, slope = torch.func.jvp(loss, (keys[1],), (keys[0],))
     torch.testing.assert_close(slope, (gradient * keys[0]).sum())
     with pytest.raises(ValueError, match="does not run under export, vmap"):
         torch.vmap(lambda key: loss(key, method="tiles"))(keys)
