@@ -31,7 +31,10 @@ def main() -> int:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--runs", type=int, default=1, help="report the median and range of this many")
     parser.add_argument(
-        "--shrink", type=int, default=1, help="divide the lengths of thresholds and by_hand, to rehearse them"
+        "--shrink",
+        type=int,
+        default=1,
+        help="divide the lengths of sparse, thresholds and by_hand, to rehearse",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):

@@ -36,8 +36,8 @@ def with_backward(forward: Work, tensors: list[Tensor]) -> Work:
 def sparse(report: Report) -> None:
     """SDPA gets a float mask, which it need not convert, and flex a `mask_mod` written by hand."""
     device = report.device
-    valid = (torch.arange(8191, device=device) >= 100).int()
-    ids = document_ids(8192, device, mean=520)
+    ids = document_ids(8192, device, mean=520)[:: report.shrink].contiguous()
+    valid = (torch.arange(len(ids) - 1, device=device) >= 100).int()
     starts, lengths = torch.searchsorted(ids, ids).int(), ids.bincount().tolist()
     assert len(lengths) == 16
 
@@ -55,9 +55,9 @@ def sparse(report: Report) -> None:
     targets = {"SDPA": 7, "flex": 1, "`is_causal` on each document": 0}
     report.table("8 heads of 64", "pymask", *targets)
     for name, mask, function, length in (
-        ("8191 tokens, window 512, left padding", window, in_window, 8191),
-        ("The same, forward and backward", window, None, 8191),
-        ("8192 tokens in 16 causal documents", packed, in_document, 8192),
+        ("8191 tokens, window 512, left padding", window, in_window, len(valid)),
+        ("The same, forward and backward", window, None, len(valid)),
+        ("8192 tokens in 16 causal documents", packed, in_document, len(ids)),
     ):
         tensors = inputs(device, length, length, grad=function is None)
         work = [
