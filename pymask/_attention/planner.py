@@ -104,11 +104,11 @@ def visible_keys(request: Request) -> Block:
 def _is_worth_planning(request: Request, query_planes: int, size: int, costs: Costs, kernel: Kernel) -> bool:
     samples, heads, q_len, kv_len = request.geometry.shape()
     if q_len <= costs.q_block_size:
-        # For one block of queries in one plane, finding the keys costs no more than masking them.
-        if samples == heads == 1 and request.geometry.device == CPU and request.backend is native:
-            return True
         if kv_len <= costs.min_gap:  # however many samples there are
             return False
+        # For one block of queries in one plane, finding the keys costs little.
+        if samples == heads == 1 and request.geometry.device == CPU and request.backend is native:
+            return True
     if (samples * heads if kernel is FLASH else query_planes) * q_len * kv_len > costs.max_cells:
         return True
     work = query_planes * size * kv_len * (q_len + ROWS_TO_READ_A_KEY)
