@@ -46,6 +46,7 @@ _IN_PLACE = {
     "isub": "sub",
     "sub_": "sub",
 }
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "le", "lt", "ge", "gt")
 
 
@@ -101,6 +102,15 @@ def _run(function: Callable[..., Any], splitter: "_Splitter", heads: int) -> Spl
 
 def _value_of(argument: Any) -> Any:
     return getattr(argument, "stands_for", argument) if isinstance(argument, Tensor) else argument
+
+
+def _bitwise_op(func: Callable[..., Tensor], one: Any, other: Any) -> Side | None:
+    """Runs a bitwise op on one side, unexamined. That halves the time of a space-filling curve."""
+    if not (isinstance(one, Side) and one.dtype is torch.int64 and one.is_integer()):
+        return None
+    if isinstance(other, Side) and other.axes == one.axes and other.is_integer():
+        return side_of(one.axes, func(one.data(), other.data()))
+    return side_of(one.axes, func(one.data(), other)) if type(other) is int and 0 <= other < 2**63 else None
 
 
 def _writes(name: str, kwargs: dict[str, Any]) -> bool:
@@ -185,6 +195,10 @@ class _Splitter(TorchFunctionMode):
     def _apply(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(func)
         self.calls.append(name)
+        if name in _BITWISE and len(args) == 2 and not kwargs:
+            bits = _bitwise_op(func, _value_of(args[0]), _value_of(args[1]))
+            if bits is not None:
+                return self.stand_in(bits)
         given = flattened((args, kwargs))
         values = [_value_of(item) for item in given]
         args, kwargs = self._on_real_device(given, args, kwargs)
