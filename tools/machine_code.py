@@ -25,7 +25,7 @@ def cuobjdump(*arguments: str) -> str:
 
 
 def readable(symbol: str) -> str:
-    match = re.search(r"\d([a-z]+_kernel)(?:I(\w)E)?", symbol)
+    match = re.search(r"\d([a-z][a-z_]*_kernel)(?:I(\w)E)?", symbol)
     assert match, symbol
     return match[1] + (f"<{CELLS[match[2]]}>" if match[2] else "")
 

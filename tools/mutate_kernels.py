@@ -26,6 +26,7 @@ SECONDS_FOR_A_TEST = 20
 # The tests that can reach a file, where that is not all of them.
 REACHED_BY = {
     "tree_ranks.cu": "tree",
+    "document_starts.cu": "start",
     "block_lists.cu": "block",
     "tile_states.cu": "block",
     "row_runs.cu": "runs or intervals or count",

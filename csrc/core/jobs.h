@@ -1,7 +1,7 @@
 // What each kernel is given. Jobs are validated, and not empty, before a kernel gets them.
 #pragma once
 
-#include "core/program.h"
+#include "core/bounds.h"
 
 namespace pymask {
 
@@ -28,7 +28,15 @@ struct TileJob {
 struct ListJob {
   const uint8_t* states;
   int64_t planes, lines, length, plane_stride, line_stride, tile_stride;
+  bool last_line_is_ragged, last_tile_is_ragged;
   int32_t *partial_counts, *partial_indices, *full_counts, *full_indices;
+
+  // FlexAttention counts the cells past a ragged end as hidden.
+  PYMASK_SHARED uint8_t padded(uint8_t state, int64_t line, int64_t tile) const {
+    const bool is_ragged =
+        (last_line_is_ragged && line == lines - 1) || (last_tile_is_ragged && tile == length - 1);
+    return is_ragged ? state | kEmpty : state;
+  }
 
   PYMASK_SHARED const uint8_t* line(int64_t flat_line) const {
     return states + flat_line / lines * plane_stride + flat_line % lines * line_stride;
@@ -47,6 +55,13 @@ struct TreeJob {
   View parents;
   int64_t samples;
   int64_t* ranks;
+};
+
+// Writes contiguous [samples, length] indices: for each token, that of its document's first.
+struct StartJob {
+  View values;  // ids, or position ids
+  int64_t samples;
+  int32_t* starts;
 };
 
 }  // namespace pymask

@@ -43,6 +43,11 @@ PYMASK_SHARED uint64_t distance(int64_t low, int64_t high) {
   return uint64_t(high) - uint64_t(low);
 }
 
+// Whether `value` is `previous` plus 1, without wrapping.
+PYMASK_SHARED bool follows(int64_t previous, int64_t value) {
+  return previous < value && distance(previous, value) == 1;
+}
+
 // Both ends are included, so that every int64 can be inside.
 struct Interval {
   int64_t low, high;

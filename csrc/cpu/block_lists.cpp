@@ -67,7 +67,12 @@ void block_lists(const ListJob& job) {
         }
       }
       for (int64_t i = 0, line = flat_line; i < count; ++i, ++line) {
-        const uint8_t* states = copy + i * pitch;
+        uint8_t* const states = copy + i * pitch;
+        const int64_t inner_tiles =
+            first + i == job.lines - 1 ? 0 : greater<int64_t>(length - 1, 0);
+        for (int64_t tile = inner_tiles; tile < length; ++tile) {
+          states[tile] = job.padded(states[tile], first + i, tile);
+        }
         job.partial_counts[line] =
             list_line(states, length, kPartial, job.partial_indices + line * length);
         job.full_counts[line] = list_line(states, length, kFull, job.full_indices + line * length);

@@ -10,6 +10,8 @@ void tile_states(const Program& program, const TileJob& job);
 void row_runs(const Program& program, const RunJob& job);
 void block_lists(const ListJob& job);
 void tree_ranks(const TreeJob& job);
+void first_indices(const StartJob& job);
+void run_starts(const StartJob& job);
 bool only_zeros_and_ones(const View& integers, int64_t samples);
 bool all_nonzero(const View& view, int64_t samples, Span tokens);
 

@@ -14,6 +14,7 @@ class Lines {
   __device__ __forceinline__ Lines(const ListJob& job, int64_t plane, int64_t first_line)
       : job_(job),
         start_(job.states + plane * job.plane_stride + first_line * job.line_stride),
+        first_line_(first_line),
         count_(int(lesser<int64_t>(job.lines - first_line, kLines))) {}
 
   // Calls visit(tile, state) for this warp's line, 32 tiles at a time. Past the end, the state is
@@ -30,7 +31,8 @@ class Lines {
       __syncthreads();
       for (int tile = first_tile; tile < tiles && line < count_; tile += tiles_at_once) {
         piece[line * kPiecePitch + tile] =
-            start_[line * job_.line_stride + (first + tile) * job_.tile_stride];
+            job_.padded(start_[line * job_.line_stride + (first + tile) * job_.tile_stride],
+                        first_line_ + line, first + tile);
       }
       __syncthreads();
       for (int tile = lane; tile - lane < tiles && warp < count_; tile += kLanes) {
@@ -42,6 +44,7 @@ class Lines {
  private:
   const ListJob& job_;
   const uint8_t* const start_;
+  const int64_t first_line_;
   const int count_;
 };
 

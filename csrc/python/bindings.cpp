@@ -122,7 +122,7 @@ void kv_ranges(py::handle output, py::list tensors, Numbers code, Numbers geomet
 }
 
 void block_lists(py::handle first, py::handle second, py::handle third, py::handle fourth,
-                 py::handle input) {
+                 py::handle input, bool last_line_is_ragged, bool last_tile_is_ragged) {
   const Tensor partial_counts(first, "partial_counts"), partial_indices(second, "partial_indices");
   const Tensor full_counts(third, "full_counts"), full_indices(fourth, "full_indices");
   const Tensor states(input, "states");
@@ -136,6 +136,8 @@ void block_lists(py::handle first, py::handle second, py::handle third, py::hand
                     states.strides[0],
                     states.strides[1],
                     states.strides[2],
+                    last_line_is_ragged,
+                    last_tile_is_ragged,
                     table<int32_t>(partial_counts, Dtype::kInt32, {planes, lines}),
                     table<int32_t>(partial_indices, Dtype::kInt32, {planes, lines, length}),
                     table<int32_t>(full_counts, Dtype::kInt32, {planes, lines}),
@@ -159,6 +161,30 @@ void tree_ranks(py::handle output, py::handle input) {
   out.require_beside(parents);
   if (out.empty()) return;
   run(out, [&] { cpu::tree_ranks(job); }, [&](const auto& queue) { cuda::tree_ranks(job, queue); });
+}
+
+StartJob start_job(const Tensor& out, const Tensor& values) {
+  if (values.encoding == Encoding::kFloating) throw py::type_error("values must be integers");
+  if (values.rank != 2) refuse("values", "must be [B, N]");
+  out.require_beside(values);
+  return {values.per_token(values.samples()), values.sizes[0],
+          table<int32_t>(out, Dtype::kInt32, {values.sizes[0], values.sizes[1]})};
+}
+
+void first_indices(py::handle output, py::handle input) {
+  const Tensor out(output, "out");
+  const StartJob job = start_job(out, {input, "values"});
+  if (out.empty()) return;
+  run(
+      out, [&] { cpu::first_indices(job); },
+      [&](const auto& queue) { cuda::first_indices(job, queue); });
+}
+
+void run_starts(py::handle output, py::handle input) {
+  const Tensor out(output, "out");
+  const StartJob job = start_job(out, {input, "values"});
+  if (out.empty()) return;
+  run(out, [&] { cpu::run_starts(job); }, [&](const auto& queue) { cuda::run_starts(job, queue); });
 }
 
 bool only_zeros_and_ones(py::handle input) {
@@ -219,6 +245,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("kv_ranges", kv_ranges);
   module.def("block_lists", block_lists);
   module.def("tree_ranks", tree_ranks);
+  module.def("first_indices", first_indices);
+  module.def("run_starts", run_starts);
   module.def("only_zeros_and_ones", only_zeros_and_ones);
   module.def("all_nonzero", all_nonzero);
   module.def("cuda_problem", cuda_problem);

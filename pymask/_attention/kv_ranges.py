@@ -77,7 +77,7 @@ def _from_kernel(request: Request, q_block_size: int, min_gap: int, slots: int) 
 def _from_tile_states(request: Request, q_block_size: int) -> Tensor:
     q_len, kv_len = request.geometry.shape()[2:]
     width = _FINEST_KEYS * ceil_div(kv_len, _FINEST_KEYS * _MAX_TILES_ACROSS)
-    states = tile_states(request, q_block_size, width).cpu()
+    states = tile_states(request.with_numbered_documents(), q_block_size, width).cpu()
     places = (torch.arange(states.shape[3] + 1, device=CPU) * width).clamp(max=kv_len)
     heights = (torch.arange(states.shape[2] + 1, device=CPU) * q_block_size).clamp(max=q_len).diff()
     edges = F.pad(states != EMPTY, (1, 1)).diff()

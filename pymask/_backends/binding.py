@@ -85,7 +85,7 @@ def bind(
     if mode is not ATEN_ONLY and device == _META:
         mode = TRACED
     backend: Backend = native if extension.uses_native(args.backend, device, mode) else reference
-    geometry = Geometry(batch, heads, rows, columns, device, mode)
+    geometry = Geometry(batch, heads, rows, columns, device, mode, has_kernels=backend is native)
 
     if not trusted and has_values(mode):
         for held in operands:

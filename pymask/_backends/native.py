@@ -32,6 +32,19 @@ def rank_tree(parents: Tensor) -> Tensor:
     return ranks
 
 
+def first_indices(ids: Tensor) -> Tensor:
+    starts = torch.empty(ids.shape, dtype=torch.int32, device=ids.device)
+    ops.first_indices(starts, ids)
+    return starts
+
+
+def run_starts(position_ids: Tensor) -> Tensor:
+    """For `[B, N]`, the int32 index at which each token's run of positions that count up by 1 starts."""
+    starts = torch.empty(position_ids.shape, dtype=torch.int32, device=position_ids.device)
+    ops.run_starts(starts, position_ids)
+    return starts
+
+
 def program_args(request: Request, origin: Origin) -> ProgramArgs:
     rows, columns, program = request.geometry.rows, request.geometry.columns, request.program()
     sample, head, row, column = origin
@@ -51,7 +64,7 @@ def request_from(args: ProgramArgs, shape: Shape, device: torch.device) -> Reque
     rows, columns = Axis(q_len, q_offset, q_placing), Axis(kv_len, kv_offset, kv_placing)
     rows.places = None if args.row_places is None else Operand(Q_INDICES, args.row_places)
     columns.places = None if args.column_places is None else Operand(KV_INDICES, args.column_places)
-    geometry = Geometry(batch, heads, rows, columns, device, EAGER)
+    geometry = Geometry(batch, heads, rows, columns, device, EAGER, has_kernels=True)
     return Request(Program(args.tensors, args.code), geometry, sys.modules[__name__])
 
 
@@ -100,12 +113,12 @@ def tile_part(
     ops.tile_states(states, *program_args(request, origin), q_len, kv_len, rows, columns)
 
 
-def block_lists(states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def block_lists(states: Tensor, is_ragged: tuple[bool, bool]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     def table(rank: int) -> Tensor:
         return states.new_empty(states.shape[:rank], dtype=torch.int32)
 
     tables = table(2), table(3), table(2), table(3)
-    ops.block_lists(*tables, states)
+    ops.block_lists(*tables, states, *is_ragged)
     return tables
 
 

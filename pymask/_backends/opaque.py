@@ -17,6 +17,7 @@ from .._core.opcodes import EMPTY, FULL
 from .._core.primitives import Lowered, Opaque, Primitive
 from . import native, reference
 from .native import block_lists as block_lists
+from .native import first_indices as first_indices
 from .native import rank_tree as rank_tree
 from .reference import row_runs as row_runs
 from .request import Request, Shape

@@ -83,9 +83,13 @@ kv_ranges = _register(
     "kv_ranges", ["out"], f"{PROGRAM_SCHEMA}, SymInt q_len, SymInt kv_len, int q_block_size, int min_gap"
 )
 block_lists = _register(
-    "block_lists", ["partial_counts", "partial_indices", "full_counts", "full_indices"], "Tensor states"
+    "block_lists",
+    ["partial_counts", "partial_indices", "full_counts", "full_indices"],
+    "Tensor states, bool last_line_is_ragged, bool last_tile_is_ragged",
 )
 tree_ranks = _register("tree_ranks", ["out"], "Tensor parents")
+first_indices = _register("first_indices", ["out"], "Tensor ids")
+run_starts = _register("run_starts", ["out"], "Tensor position_ids")
 
 # A copy that Inductor cannot see through. It would otherwise try to compute a table inside a flex kernel.
 _library.define("realize(Tensor table) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core.expression import AllOf, Branch, ByHead, Not
 from .._core.geometry import START, Geometry, Origin
-from .._core.opcodes import FULL, LISTED, PARTIAL
+from .._core.opcodes import EMPTY, FULL, LISTED, PARTIAL
 from .._core.pattern import Formula
 from .._core.rules import EVERY, Cells, Rule, ancestor_jumps
 from .._core.tracing import statically_known_true
@@ -129,13 +129,24 @@ def tile_states(request: Request, states: Tensor, origin: Origin, rows: int, col
             states[:, :, tile] |= states_of(seen, kv_len, min(columns, kv_len))
 
 
-def block_lists(states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def block_lists(states: Tensor, is_ragged: tuple[bool, bool]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    states = states.clone()
+    for dim in (1, 2):
+        if is_ragged[dim - 1]:
+            states.select(dim, -1).bitwise_or_(EMPTY)
+
     def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
         order = (~chosen).to(torch.uint8).argsort(dim=-1, stable=True)
         counts = chosen.sum(-1, dtype=torch.int32).contiguous()
         return counts, order.to(torch.int32, memory_format=torch.contiguous_format)
 
     return *listed(states == PARTIAL), *listed(states == FULL)
+
+
+def first_indices(ids: Tensor) -> Tensor:
+    ids = ids.long().contiguous()
+    ascending, order = ids.sort(dim=1, stable=True)
+    return order.gather(1, torch.searchsorted(ascending, ids)).int()
 
 
 def rank_tree(parents: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .._core.expression import leaves
-from .._core.geometry import Geometry, Origin
+from .._core.expression import leaves, map_leaves
+from .._core.geometry import Geometry, Origin, as_rows
 from .._core.operands import Operand
 from .._core.pattern import Formula, map_operands
-from .._core.primitives import Lowered
+from .._core.primitives import Band, Lowered, Primitive, at_position
 from .._core.program import Program, encode, lower, program_for
 from .._core.rules import Rule
 
@@ -38,8 +38,17 @@ class Backend(Protocol):
     ) -> None:
         """Fills `[samples, heads, row tiles, column tiles]`, for tiles of `rows` by `columns`."""
 
-    def block_lists(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each line of `[planes, lines, tiles]`: count and order of partial tiles, then of full ones."""
+    def block_lists(
+        self, states: Tensor, is_ragged: tuple[bool, bool]
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For each line of `[planes, lines, tiles]`: count and order of partial tiles, then of full ones.
+
+        `is_ragged` says whether the last line, and each line's last tile, reach past the mask. As in
+        FlexAttention, those are never full.
+        """
+
+    def first_indices(self, ids: Tensor) -> Tensor:
+        """For each of `[B, N]` ids, the least index in its sample that holds the same id, as int32."""
 
     def rank_tree(self, parents: Tensor) -> Tensor:
         """`[B, 1, nodes, 3]`: each node's depth-first rank, its last descendant's rank, and its parent."""
@@ -88,6 +97,29 @@ class Request:
         ranks = self.backend.rank_tree(parents)
         self._trees += ((parents, ranks),)
         return ranks
+
+    def with_numbered_documents(self) -> "Request":
+        """The same mask, with each document's id replaced by the index of its first token.
+
+        That makes contiguous documents sorted, so bounds decide nearly every tile, and it makes ids int32.
+        """
+
+        def numbered(test: Primitive) -> Lowered:
+            ids = test.shared_ids() if isinstance(test, Band) and not test.key.holds_run_starts else None
+            if ids is None or ids.dim() > 2:
+                return test
+            starts = self.backend.first_indices(as_rows(ids))
+            is_contiguous = self.geometry.may_read_values(allow_sync=False) and bool(
+                (starts[:, 1:] >= starts[:, :-1]).all()
+            )
+            source = at_position(starts, holds_run_starts=is_contiguous)
+            return Band(source, source, 0, 0)
+
+        if isinstance(self.source, Program) or not self.geometry.has_kernels:
+            return self
+        return Request(
+            self.source, self.geometry, self.backend, lowering=map_leaves(self.lowered(), numbered)
+        )
 
     def operands(self) -> list[Operand]:
         axes = self.geometry.rows, self.geometry.columns

@@ -47,6 +47,7 @@ class Geometry:
     columns: Axis
     device: torch.device
     mode: Mode
+    has_kernels: bool  # whether the native kernels may be called
 
     def shape(self) -> tuple[int, int, int, int]:
         return self.batch, self.heads, self.rows.length, self.columns.length

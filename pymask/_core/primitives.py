@@ -27,7 +27,8 @@ class Source:
 
     reads: int  # a member of Reads
     tensor: Tensor | None = None
-    counts_runs: bool = False  # the tensor is known to be sorted, and to lie from 0 to its length
+    # Whether equal entries are known to be neighbours, and to hold the first one's index.
+    holds_run_starts: bool = False
 
     def read(self, axis: Axis, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """The int64 values along an axis, `[b, N]` or `[b, h, N]`, and which are there, unless all are."""
@@ -53,8 +54,8 @@ class Source:
 POSITION, INDEX = Source(_POSITION), Source(_INDEX)
 
 
-def at_position(tensor: Tensor, counts_runs: bool = False) -> Source:
-    return Source(_AT_POSITION, tensor, counts_runs)
+def at_position(tensor: Tensor, holds_run_starts: bool = False) -> Source:
+    return Source(_AT_POSITION, tensor, holds_run_starts)
 
 
 def at_index(tensor: Tensor) -> Source:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._backends.request import Request
 from .._compat import add_write_order
 from .._core.checks import block_sizes, flag
-from .._core.opcodes import EMPTY, FULL, PARTIAL
+from .._core.opcodes import FULL, PARTIAL
 from .._core.optional import flex_attention
 from .mask_mod import mask_mod_for
 from .tiles import tile_states
@@ -30,19 +30,17 @@ def to_block_mask(
     rows, columns = block_sizes("block_size", block_size)
     chosen = _checked(options) if options else _OPTIONS
     batch, heads, q_len, kv_len = request.geometry.shape()
+    request = request.with_numbered_documents()
     states = tile_states(request, rows, columns).flatten(0, 1)
-    # FlexAttention counts the cells past a ragged end as hidden.
-    if q_len % rows:
-        states[:, -1] |= EMPTY
-    if kv_len % columns:
-        states[:, :, -1] |= EMPTY
     if not chosen["separate_full_blocks"]:
         states = torch.where(states == FULL, PARTIAL, states)
 
     tables: list[Any] = []
-    for lines in (states, states.transpose(1, 2)):  # the kv lists, and then the q lists
+    is_ragged = bool(q_len % rows), bool(kv_len % columns)
+    # The kv lists come first, and then the q lists.
+    for lines in ((states, is_ragged), (states.transpose(1, 2), is_ragged[::-1])):
         counts, indices, *full = (
-            each.unflatten(0, (batch, heads)) for each in request.backend.block_lists(lines)
+            each.unflatten(0, (batch, heads)) for each in request.backend.block_lists(*lines)
         )
         tables += [counts, indices, *(full if chosen["separate_full_blocks"] else (None, None))]
     if mask_mod is None:

@@ -5,10 +5,12 @@ index arithmetic, and the rest as values that a row or a column looks up.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from .._backends import native
 from .._backends.request import Request
 from .._core import primitives as p
 from .._core.checks import INT64_MAX, INT64_MIN
@@ -62,12 +64,12 @@ class _Writer(LookupWriter):
         if isinstance(test, p.QueryFlag):
             return self.flag(Q_IDX, test.query)
         if isinstance(test, p.KeyWithin):
-            low = None if test.low == INT64_MIN else self.full(test.low)
-            return self.key_between(test.key, low, self.full(test.high), per_row=False)
+            low = None if test.low == INT64_MIN else self.scalar(test.low)
+            return self.key_between(test.key, low, self.scalar(test.high), per_row=False)
         if isinstance(test, p.KeyBelow):
             return self.key_between(test.key, None, as_column(test.limits), per_row=False, below="lt")
         if isinstance(test, p.SameSegment):
-            return self.same_segment(as_rows(test.boundaries).long(), is_causal)
+            return self.same_segment(test, is_causal)
         if isinstance(test, p.Ancestor):
             return self.ancestor(test)
         if isinstance(test, p.Table):
@@ -81,8 +83,9 @@ class _Writer(LookupWriter):
 
     def flag(self, side: int, source: Source) -> int:
         assert source.tensor is not None
-        flags = Source(source.reads, source.tensor != 0).read(self.axis(side), self.device)[0]
-        return self.is_set(side, flags)
+        source, axis = Source(source.reads, source.tensor != 0), self.axis(side)
+        flags = self.sliced(source, axis)
+        return self.is_set(side, source.read(axis, self.device)[0] if flags is None else flags)
 
     def arithmetic(self, test: p.Comparison) -> int:
         """A comparison of counted positions, which is right at any length."""
@@ -98,7 +101,7 @@ class _Writer(LookupWriter):
             conditions += [] if test.right is None else [diagonal("le", later_by(q - k, test.right))]
             return self.joined("and_", conditions)
         if isinstance(test, p.Sinks):
-            sinks = self.key_between(test.key, self.full(0), self.full(test.size - 1), per_row=False)
+            sinks = self.key_between(test.key, self.scalar(0), self.scalar(test.size - 1), per_row=False)
             return self.emit("and_", sinks, diagonal("le", q - k))
         assert isinstance(test, (p.SameChunk, p.UpToChunk, p.SameResidue))
         # Whole chunks are taken out of both offsets, which leaves small numbers of at least zero.
@@ -115,22 +118,25 @@ class _Writer(LookupWriter):
 
     def looked_up(self, test: p.Comparison, is_causal: bool) -> int:
         """A comparison of values that each side looks up."""
-        q, has_query = self.read(test.query, self.rows)
-        runs = self.runs_of(test) if isinstance(test, p.Band) and self.prefers_bounds(is_causal) else None
-        if runs is not None:
-            own = read(runs, self.rows.positions(self.device))[0]
-            sizes = runs.new_zeros(runs.shape[0], runs.shape[1] + 1)
-            sizes = sizes.scatter_add(1, runs, torch.ones_like(runs)).expand(own.shape[0], -1)
-            after = sizes.cumsum(1).gather(1, own)
-            return self.own_document(after - sizes.gather(1, own), after - 1, has_query, is_causal)
         is_equality = (
             isinstance(test, p.Band)
             and statically_known_true(test.left == 0)
             and statically_known_true(test.right == 0)
         )
-        operation = "le" if isinstance(test, p.UpToChunk) else "eq"
+        if is_equality:
+            if test.key.holds_run_starts and self.prefers_bounds(is_causal):
+                return self.own_document(test, is_causal)
+            of_rows, of_columns = self.sliced(test.query, self.rows), self.sliced(test.key, self.columns)
+            if (
+                of_rows is not None
+                and of_columns is not None
+                and of_rows.dtype == of_columns.dtype == torch.int32
+            ):
+                return self.equal(of_rows, of_columns, is_shared=self.is_symmetric(test))
+        q, has_query = self.read(test.query, self.rows)
+        is_order = isinstance(test, p.UpToChunk)
         if isinstance(test, p.Band) and test.left is None and test.right is not None:
-            q, operation = later_by(q, test.right), "le"
+            q, is_order = later_by(q, test.right), True
         elif isinstance(test, (p.Band, p.Sinks)) and not is_equality:
             return self.key_between(test.key, *_bounds(test, q, has_query))
         k, has_key = self.read(test.key, self.columns)
@@ -140,54 +146,69 @@ class _Writer(LookupWriter):
             q, k = q % test.size, k % test.size
         elif isinstance(test, (p.SameChunk, p.UpToChunk)):
             q, k = q // test.size, k // test.size
-        if has_query is not None or has_key is not None:
-            # Ranks keep the order, and leave room for values that fail the test.
-            ascending = torch.cat([q.flatten(), k.flatten()]).sort().values
-            q, k = (torch.searchsorted(ascending, values.contiguous()) for values in (q, k))
-            q = q if has_query is None else torch.where(has_query, q, -1)
-            k = k if has_key is None else torch.where(has_key, k, INT64_MAX)
-        return self.emit(operation, self.along(KV_IDX, k), self.along(Q_IDX, q))
+        if is_order and has_query is None and has_key is None:
+            return self.emit("le", self.along(KV_IDX, k), self.along(Q_IDX, q))
+        # Ranks keep the order, and first indices keep equality. Both leave room for values that fail.
+        both = torch.cat([q.flatten(), k.flatten()])
+        if is_order:
+            both = torch.searchsorted(both.sort().values, both)
+        else:
+            both = self.request.backend.first_indices(both[None])[0]
+        q, k = both[: q.numel()].view(q.shape), both[q.numel() :].view(k.shape)
+        q = q if has_query is None else torch.where(has_query, q, -1)
+        k = k if has_key is None else torch.where(has_key, k, torch.iinfo(k.dtype).max)
+        return self.emit("le" if is_order else "eq", self.along(KV_IDX, k), self.along(Q_IDX, q))
+
+    def is_symmetric(self, test: p.Comparison) -> bool:
+        """Whether each row reads what the column of its index does."""
+        rows, columns = self.rows, self.columns
+        return (
+            test.query.tensor is test.key.tensor
+            and statically_known_true(rows.offset == columns.offset)
+            and statically_known_true(rows.length == columns.length)
+        )
+
+    def equal(self, of_rows: Tensor, of_columns: Tensor, is_shared: bool) -> int:
+        """Tests that the row's entry is the column's. With `is_shared`, one table serves both."""
+        if not is_shared:
+            return self.emit("eq", self.along(KV_IDX, of_columns), self.along(Q_IDX, of_rows))
+        entry = self.reader(of_rows, (Q_IDX, KV_IDX))
+        return self.emit("eq", entry(KV_IDX), entry(Q_IDX))
 
     def prefers_bounds(self, is_causal: bool) -> bool:
         """Whether a row should look up its document's bounds, where it could compare ids.
 
-        Flex's FlashAttention 4 backend has a fast path for bounds, from sm_100 on. Triton spills on two.
+        Flex's FlashAttention 4 backend has a fast path for bounds, but Triton spills on two of them.
         """
-        if is_causal or self.device.type != "cuda":
-            return True
-        return self.geometry.has_values() and torch.cuda.get_device_capability(self.device)[0] >= 10
+        has_runs = self.geometry.has_kernels and self.columns.placing != LISTED
+        return has_runs and (is_causal or self.device.type != "cuda")
 
-    def same_segment(self, boundaries: Tensor, is_causal: bool) -> int:
-        passed = count_at_most(boundaries, self.rows.positions(self.device))
-        (first, has_first), (after, has_after) = read(boundaries, passed - 1), read(boundaries, passed)
+    def own_document(self, test: Primitive, is_causal: bool) -> int:
+        """Tests that the key is in the one run that `test` gives the row. A causal key cannot be past it."""
+        if is_causal and isinstance(test, p.Band) and self.columns.places is None:
+            starts = self.sliced(test.query, self.rows)
+            if starts is not None and statically_known_true(self.columns.offset == 0):
+                return self.emit("ge", KV_IDX, self.along(Q_IDX, starts))
+        if statically_known_true(self.columns.length == 0):
+            return self.joined("or_", [])
+        alone = Request(self.request.source, replace(self.geometry, heads=1), native, lowering=test)
+        _, _, starts, ends = native.row_runs(alone, 1)
+        has_started = self.emit("ge", KV_IDX, self.along(Q_IDX, starts[..., 0]))
+        if is_causal:
+            return has_started
+        return self.emit("and_", has_started, self.emit("lt", KV_IDX, self.along(Q_IDX, ends[..., 0])))
+
+    def same_segment(self, test: p.SameSegment, is_causal: bool) -> int:
         if self.prefers_bounds(is_causal):
-            return self.own_document(first, after - 1, has_first & has_after, is_causal)
-        of_key = count_at_most(boundaries, self.columns.positions(self.device))
-        of_query = torch.where(has_first & has_after, passed, -1)
-        return self.emit("eq", self.along(KV_IDX, of_key), self.along(Q_IDX, of_query))
-
-    def own_document(self, first: Tensor, last: Tensor, has_document: Tensor | None, is_causal: bool) -> int:
-        """Tests that the key is in the query's own run of positions. A causal key cannot be past its end."""
-        if has_document is not None:
-            first = torch.where(has_document, first, INT64_MAX)
-            last = torch.where(has_document, last, 0)
-        return self.key_between(p.POSITION, first, None if is_causal else last)
-
-    def runs_of(self, test: p.Band) -> Tensor | None:
-        """The documents' numbers, from 0 to N, if they are known to be contiguous without a sync."""
-        ids = test.shared_ids()
-        if ids is None or test.key.counts_runs:
-            return None if ids is None else as_rows(ids)
-        if not self.geometry.may_read_values(allow_sync=False):
-            return None
-        ids = as_rows(ids).long()
-        starts = torch.cat([torch.ones_like(ids[:, :1], dtype=torch.bool), ids[:, 1:] != ids[:, :-1]], dim=1)
-        firsts = [own[is_first] for own, is_first in zip(ids, starts, strict=True)]
-        return starts.cumsum(1) if all(len(own.unique()) == len(own) for own in firsts) else None
+            return self.own_document(test, is_causal)
+        boundaries = as_rows(test.boundaries).long()
+        of_query, of_key = (count_at_most(boundaries, places) for places in self.geometry.positions())
+        of_query = torch.where((of_query > 0) & (of_query < boundaries.shape[1]), of_query, -1)
+        return self.equal(of_query.int(), of_key.int(), is_shared=False)
 
     def ancestor(self, test: p.Ancestor) -> int:
         ranks = self.request.ranks(test.parents)[:, 0]
-        start = self.full(test.start) if test.shift is None else as_column(test.shift) + test.start
+        start = self.scalar(test.start) if test.shift is None else as_column(test.shift) + test.start
         nodes = ranks.shape[1]
 
         def descendants(axis: Axis) -> tuple[Tensor, Tensor, Tensor]:
@@ -209,10 +230,20 @@ class _Writer(LookupWriter):
         for index, is_own in ((B_IDX, test.has_samples), (H_IDX, test.has_heads)):
             arguments.append(index if is_own else self.emit("mul", index, self.script.constant(0)))
         for side, source in ((Q_IDX, test.query), (KV_IDX, test.key)):
-            values, present = self.read(source, self.axis(side))
+            axis = self.axis(side)
+            if source.tensor is None and (source.is_by_index() or axis.placing != LISTED):
+                arguments.append(self.counted(side, None if source.is_by_index() else axis))
+                continue
+            values, present = self.read(source, axis)
             arguments.append(self.along(side, values))
             conditions += [] if present is None else [self.is_set(side, present)]
         return self.joined("and_", [self.script.call(test.function, *arguments), *conditions])
+
+    def counted(self, side: int, axis: Axis | None) -> int:
+        """The row's or column's index as int64, or with `axis` its position. It is right at any length."""
+        if axis is None or (axis.places is None and statically_known_true(axis.offset == 0)):
+            return self.emit("long", side)
+        return self.emit("add", self.emit("long", side), self.script.number(self.first(axis)))
 
 
 def _bounds(test: p.Band | p.Sinks, q: Tensor, has_query: Tensor | None) -> tuple[Tensor, Tensor]:

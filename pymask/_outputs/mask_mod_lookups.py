@@ -4,6 +4,8 @@ Each further lookup spills registers, and so does a flag that is not int32. A lo
 must give a byte, since anything wider is prefetched into shared memory.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,7 +28,7 @@ _ROW_ALIGNMENT = 16
 
 
 def _planes(values: Tensor) -> Tensor:
-    return values if values.dim() == 3 else values[:, None]
+    return values[:, None] if values.dim() == 2 else values
 
 
 class LookupWriter:
@@ -35,8 +37,8 @@ class LookupWriter:
     def __init__(self, request: Request, block_rows: int, block_columns: int) -> None:
         self.request, self.geometry = request, request.geometry
         self.rows, self.columns, self.device = self.geometry.rows, self.geometry.columns, self.geometry.device
-        self.script = ScriptBuilder(self.geometry.mode)
-        self.emit = self.script.emit
+        self.script = ScriptBuilder(self.geometry.mode, self.device)
+        self.emit, self.scalar = self.script.emit, self.script.scalar
         self.blocks = {Q_IDX: min(block_rows, _MAX_PADDING), KV_IDX: min(block_columns, _MAX_PADDING)}
         # Indices are int32 in the kernels, and adding a bound to one must not overflow.
         is_long = statically_known_true(self.rows.length > 2**29) or statically_known_true(
@@ -53,22 +55,28 @@ class LookupWriter:
             result = self.emit(operation, result, part)
         return result
 
-    def full(self, number: int) -> Tensor:
-        return torch.full((1, 1), number, device=self.device)
-
     def first(self, axis: Axis) -> Tensor:
-        """The position of index 0, `[b, 1]`, on an axis that is not listed."""
-        return self.full(axis.offset) if axis.places is None else as_column(axis.places.tensor) + axis.offset
+        """The position of index 0, 0-dim or `[b, 1]`, on an axis that is not listed."""
+        return (
+            self.scalar(axis.offset) if axis.places is None else as_column(axis.places.tensor) + axis.offset
+        )
 
     def as_index(self, values: Tensor) -> Tensor:
         return values.clamp(-self.far, self.far).to(self.index_type)
 
-    def along(self, side: int, values: Tensor) -> int:
-        """The entry of `[b, N]` or `[b, h, N]` at the row or column. Kernels read whole blocks."""
-        return self.script.reader(F.pad(_planes(values), (0, -values.shape[-1] % self.blocks[side])))(side)
+    def along(self, side: int, values: Tensor, dtype: torch.dtype | None = None) -> int:
+        """The entry of `[b, N]` or `[b, h, N]` at the row or column."""
+        return self.reader(values, (side,), dtype)(side)
+
+    def reader(
+        self, values: Tensor, sides: tuple[int, ...], dtype: torch.dtype | None = None
+    ) -> Callable[[int], int]:
+        """Holds `[b, N]` or `[b, h, N]`, with room for the whole blocks that kernels read along `sides`."""
+        spare = sum(-values.shape[-1] % self.blocks[side] for side in sides)
+        return self.script.reader(_planes(values), dtype, spare)
 
     def is_set(self, side: int, flags: Tensor) -> int:
-        return self.emit("ne", self.along(side, flags.int()), self.script.constant(0))
+        return self.emit("ne", self.along(side, flags, torch.int32), self.script.constant(0))
 
     def axis(self, side: int) -> Axis:
         return self.rows if side == Q_IDX else self.columns
@@ -76,7 +84,7 @@ class LookupWriter:
     def key_between(
         self, key: Source, low: Tensor | None, high: Tensor | None, per_row: bool = True, below: str = "le"
     ) -> int:
-        """Tests that the key lies within bounds, which are for each row, or else `[b, 1]`."""
+        """Tests that the key lies within bounds, which are for each row, or else 0-dim or `[b, 1]`."""
         conditions: list[int] = []
         if key.is_position() and self.columns.placing != LISTED:
             value, first = KV_IDX, self.first(self.columns)
@@ -96,14 +104,21 @@ class LookupWriter:
                 conditions.append(self.emit(operation, value, own))
         return self.joined("and_", conditions)
 
+    def sliced(self, source: Source, axis: Axis) -> Tensor | None:
+        """A view of the tensor's entries along the axis, if they are neighbours and surely all there."""
+        tensor = source.tensor
+        if tensor is None or source.is_by_index() or axis.places is not None:
+            return None
+        if statically_known_true(axis.offset >= 0) and statically_known_true(
+            axis.offset + axis.length <= tensor.shape[-1]
+        ):
+            return (tensor[None] if tensor.dim() == 1 else tensor).narrow(-1, axis.offset, axis.length)
+        return None
+
     def read(self, source: Source, axis: Axis) -> tuple[Tensor, Tensor | None]:
-        values, present = source.read(axis, self.device)
-        if source.tensor is not None and axis.places is None:
-            is_covered = statically_known_true(axis.offset >= 0) and statically_known_true(
-                axis.offset + axis.length <= source.tensor.shape[-1]
-            )
-            present = None if is_covered else present
-        return values, present
+        """Like `Source.read`, with a view where that will do."""
+        entries = self.sliced(source, axis)
+        return source.read(axis, self.device) if entries is None else (entries.long(), None)
 
     def past_chunk(self, side: int, first: Tensor, size: int) -> int:
         """The row's or column's position, counted from the start of the chunk that holds position `first`."""
@@ -128,7 +143,7 @@ class LookupWriter:
         """A number to divide by. A constant is far quicker, but traced code may have a symbol."""
         if self.geometry.has_values():
             return self.script.constant(int(size))
-        return self.script.number(self.full(size))
+        return self.script.number(self.scalar(size))
 
     def byte_at(self, entries: Tensor, row: int, column: int) -> int:
         """`entries[b, h, row, column] != 0`. Kernels read whole blocks, so it has room for one more."""
@@ -136,12 +151,14 @@ class LookupWriter:
         vectors = ceil_div(columns, _ROW_ALIGNMENT)
         aligned = F.pad(entries.to(torch.uint8), (0, vectors * _ROW_ALIGNMENT - columns)).flatten()
         spare = self.blocks[Q_IDX] * vectors * _ROW_ALIGNMENT + self.blocks[KV_IDX]
-        start = self.emit("mul", row, self.script.number(self.full(vectors)))
+        start = self.emit("mul", row, self.script.number(self.scalar(vectors)))
         for index, count, pitch in ((B_IDX, samples, heads * rows * vectors), (H_IDX, heads, rows * vectors)):
             if count > 1:
-                start = self.emit("add", start, self.emit("mul", index, self.script.number(self.full(pitch))))
+                start = self.emit(
+                    "add", start, self.emit("mul", index, self.script.number(self.scalar(pitch)))
+                )
         index = self.emit("add", self.emit("mul", start, self.script.constant(_ROW_ALIGNMENT)), column)
-        byte = self.script.reader(F.pad(aligned, (0, spare))[None, None])(index)
+        byte = self.script.reader(aligned[None, None], spare=spare)(index)
         return self.emit("ne", byte, self.script.constant(0))
 
     def ranges(self, test: p.Ranges | p.Selection) -> int:
@@ -181,7 +198,7 @@ class LookupWriter:
     def tabulated(self, low: Tensor, high: Tensor, query_block: int, key_block: int, blocks: int) -> int:
         """Marks the ranges in a table of `blocks` columns, from the block of the first key on."""
         first = self.first(self.columns)
-        first_block = (first // key_block)[:, :, None, None]
+        first_block = first // key_block if first.dim() == 0 else (first // key_block)[:, :, None, None]
         begin = (low.clamp(-(2**62), 2**62) - first_block).clamp(0, blocks)
         end = torch.maximum((high.clamp(-(2**62), 2**62) - first_block + 1).clamp(max=blocks), begin)
         ones = torch.ones_like(begin, dtype=torch.int32)

@@ -25,7 +25,7 @@ def count(request: Request) -> Tensor:
     output_size(batch, heads, rows, 1)
     if statically_known_true(batch * heads * rows * columns == 0):
         return torch.zeros(batch, heads, rows, dtype=torch.int64, device=request.geometry.device)
-    return request.backend.row_runs(request, 0)[0]
+    return request.backend.row_runs(request.with_numbered_documents(), 0)[0]
 
 
 def to_intervals(request: Request) -> Intervals:
@@ -40,6 +40,7 @@ def to_intervals(request: Request) -> Intervals:
             (batch, heads, rows, 1), columns, dtype=torch.int32, device=request.geometry.device
         )
         return Intervals(starts, starts.clone())
+    request = request.with_numbered_documents()
     _, runs, starts, ends = request.backend.row_runs(request, 1)
     most = int(runs.max())
     if most > 1:

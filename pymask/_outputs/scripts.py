@@ -14,18 +14,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends import ops
 from .._compat import mark_static, teach_block_masks_to_move
+from .._core.geometry import CPU
 from .._core.tracing import ATEN_ONLY, Mode, has_values
 
 B_IDX, H_IDX, Q_IDX, KV_IDX = range(4)
+_LEAST_NUMBERS, _LEAST_ENTRIES = 2**9, 2**15  # the sizes of the smallest tables
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
     for name in ("add", "mul", "floordiv", "mod", "le", "lt", "ge", "eq", "ne", "and_", "or_", "invert")
-}
+} | {"long": lambda value: value.long()}
 
 
 def run_script(
@@ -100,8 +103,8 @@ def _moved(mask_mod: Any, device: Any) -> Any:
 class ScriptBuilder:
     """Writes a script. Each method adds lines, and returns the number of the value that they give."""
 
-    def __init__(self, mode: Mode) -> None:
-        self._mode, self._is_eager = mode, has_values(mode)
+    def __init__(self, mode: Mode, device: torch.device) -> None:
+        self._mode, self._device, self._is_eager = mode, device, has_values(mode)
         self._lines: list[str] = []
         self._tables: list[Any] = []
 
@@ -114,18 +117,28 @@ class ScriptBuilder:
     def constant(self, number: int) -> int:
         return self.emit("int", number)
 
+    def scalar(self, number: int) -> Tensor:
+        """An int64 to work out a `number` from. In eager code it is on the CPU, and launches nothing."""
+        return torch.full((), number, device=CPU if self._is_eager else self._device)
+
     def number(self, value: Tensor) -> int:
         """Reads one number, or one for each sample. A new one compiles nothing, as a constant would."""
         index = self.emit("mul", B_IDX, self.constant(0)) if value.numel() == 1 else B_IDX
-        return self.emit("at", self._hold(value, 2**9), index)
+        if not (self._is_eager and value.dim() == 0):
+            return self.emit("at", self._hold(value, value.dtype, _LEAST_NUMBERS), index)
+        self._tables.append(torch.full((_LEAST_NUMBERS,), int(value), dtype=value.dtype, device=self._device))
+        return self.emit("at", len(self._tables) - 1, index)
 
-    def reader(self, table: Tensor) -> Callable[[int], int]:
-        """Holds a `[1 or B, 1 or H, N]` table, and gives a function that reads the plane at a value."""
-        held, start = self._hold(table, 2**15), None
+    def reader(self, table: Tensor, dtype: torch.dtype | None = None, spare: int = 0) -> Callable[[int], int]:
+        """Holds a `[1 or B, 1 or H, N]` table, and gives a function that reads the plane at a value.
+
+        The copy has `dtype`, and each plane may be read up to `spare` entries past its end.
+        """
+        held, start = self._hold(table, dtype or table.dtype, _LEAST_ENTRIES, spare), None
         for axis, index in ((0, B_IDX), (1, H_IDX)):
             if table.shape[axis] > 1:
                 pitch = table.shape[2] * (table.shape[1] if axis == 0 else 1)
-                offset = self.emit("mul", index, self.number(table.new_full((1,), pitch, dtype=torch.int64)))
+                offset = self.emit("mul", index, self.number(self.scalar(pitch)))
                 start = offset if start is None else self.emit("add", start, offset)
         return lambda index: self.emit("at", held, index if start is None else self.emit("add", start, index))
 
@@ -139,15 +152,16 @@ class ScriptBuilder:
             return load_mask_mod(script, tuple(self._tables))
         return functools.partial(run_script, script, tuple(self._tables))
 
-    def _hold(self, table: Tensor, least: int) -> int:
+    def _hold(self, table: Tensor, dtype: torch.dtype, least: int, spare: int = 0) -> int:
         """Copies it flat, into one of a few sizes, so that new lengths seldom compile anew."""
         if self._is_eager:
             size, count = least, table.numel()
-            while size < count:
+            while size < count + spare:
                 size *= 8 if size < 2**21 else 2
-            flat = table.new_zeros(size)
-            flat[:count] = table.flatten()
+            flat = table.new_zeros(size, dtype=dtype)
+            flat[:count].view(table.shape).copy_(table)
         else:
-            flat = table.flatten().clone() if self._mode is ATEN_ONLY else ops.realize(table.flatten())
+            flat = F.pad(table.flatten().to(dtype), (0, spare))
+            flat = flat.clone() if self._mode is ATEN_ONLY else ops.realize(flat)
         self._tables.append(flat)
         return len(self._tables) - 1

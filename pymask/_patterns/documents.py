@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._backends import native
 from .._core.checks import MAX_LENGTH, integer
 from .._core.geometry import Geometry, as_rows
 from .._core.operands import Role, TensorLike, operand, per_token, refuse_any
@@ -100,8 +101,8 @@ def _define_by_boundaries(boundaries: Tensor, q: Tensor, k: Tensor, geometry: Ge
     return only_for(equal(of_query, of_key), of_query > 0, of_key < boundaries.shape[1])
 
 
-def _lower_by_ids(ids: Tensor, counts_runs: bool = False) -> Lowered:
-    source = at_position(ids, counts_runs)
+def _lower_by_ids(ids: Tensor, holds_run_starts: bool = False) -> Lowered:
+    source = at_position(ids, holds_run_starts)
     return Band(source, source, 0, 0)
 
 
@@ -157,7 +158,9 @@ class DocumentPositions(Pattern):
         return _define_by_ids(self._ids(), geometry)
 
     def lower(self, geometry: Geometry) -> Lowered:
-        return _lower_by_ids(self._ids(), counts_runs=True)
+        if not geometry.has_kernels:
+            return _lower_by_ids(self._ids())
+        return _lower_by_ids(native.run_starts(as_rows(self.position_ids.tensor)), holds_run_starts=True)
 
 
 class DocumentBoundaries(Pattern):

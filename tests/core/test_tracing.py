@@ -239,7 +239,9 @@ def test_opcheck(device):
     for op, arguments in (
         (ops.dense, (zeros(torch.float32, 3, 1, 9, 9), *lowered, -1.0, True, False)),
         (ops.tile_states, (zeros(torch.uint8, 3, 1, 3, 5), *lowered, 9, 9, 4, 2)),
-        (ops.block_lists, (*tables, zeros(torch.uint8, 3, 2, 5) + 1)),
+        (ops.block_lists, (*tables, zeros(torch.uint8, 3, 2, 5) + 1, True, False)),
+        (ops.first_indices, (zeros(torch.int32, 3, 9), valid)),
+        (ops.run_starts, (zeros(torch.int32, 3, 9), valid)),
         (ops.tree_ranks, (zeros(torch.int64, 3, 1, 9, 3), valid - 1)),
         (
             ops.row_runs,

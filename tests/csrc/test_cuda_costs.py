@@ -56,7 +56,7 @@ def test_instructions_for_each_store(ptx_simulator, name, size):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_block_lists_use_every_byte_that_they_fetch(ptx_simulator, transposed):
     states = torch.randint(1, 4, (1, 256, 512), dtype=torch.uint8)
-    native.block_lists(states.transpose(1, 2) if transposed else states)
+    native.block_lists(states.transpose(1, 2) if transposed else states, (True, True))
     assert ptx_simulator.controls.loaded_bytes == 32 * ptx_simulator.controls.loaded_sectors > 0
 
 

@@ -157,8 +157,13 @@ def test_ops_stay_inside_their_outputs(kernel_device, rng):
         for op, arguments in (
             (ops.dense, (dense, *program, hidden, rng.random() < 0.5, False)),
             (ops.tile_states, (states, *program, *map(number, (rows, columns, size, size)))),
-            (ops.block_lists, (*tables, odd_tensor(rng, (2, rows, columns), torch.uint8, device))),
+            (
+                ops.block_lists,
+                (*tables, odd_tensor(rng, (2, rows, columns), torch.uint8, device), True, spoils),
+            ),
             (ops.tree_ranks, (output(torch.int64, 2, 1, rows, 3), parents)),
+            (ops.first_indices, (output(torch.int32, 2, rows), parents)),
+            (ops.run_starts, (output(torch.int32, 2, rows), parents)),
             *[(ops.row_runs, (*runs, *program, columns))] * (columns > 0),
         ):
             try:

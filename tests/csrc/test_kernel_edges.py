@@ -1,5 +1,7 @@
 """Sizes and shapes that small random masks do not reach: a kernel's later turns, groups and tiles."""
 
+import itertools
+
 import pytest
 import torch
 from cases import DTYPES, assert_same_bits, assert_same_blocks, random_case, seeds
@@ -104,11 +106,32 @@ def test_tree_ranks_nest(kernel_device, samples, nodes, reach):
     assert ((parents < 0) | (entry.gather(1, above) < entry) & (last <= last.gather(1, above))).all()
 
 
+@pytest.mark.parametrize(("samples", "length"), [(1, 1), (40, 5), (2, 33), (3, 1024), (2, 1025), (2, 4500)])
+@pytest.mark.parametrize("document", [1, 7, 900])
+def test_where_documents_start(kernel_device, samples, length, document):
+    """Ids recur, and differ in their high bits alone. A position does not wrap around."""
+    breaks = (torch.rand(samples, length) < 1 / document).cumsum(1)
+    ids = (torch.randint(length // document + 2, (length + 1,)) << 40)[breaks] - 5
+    positions = torch.arange(length) + 3 * breaks + (2**63 - 1 - length // 2)
+    firsts, starts = [], []
+    for own_ids, own_positions in zip(ids.tolist(), positions.tolist(), strict=True):
+        known = {}
+        firsts.append([known.setdefault(id, index) for index, id in enumerate(own_ids)])
+        starts.append([0])
+        for index, (previous, position) in enumerate(itertools.pairwise(own_positions), 1):
+            starts[-1].append(starts[-1][-1] if position == previous + 1 else index)
+    for backend in (native, reference):
+        assert backend.first_indices(ids.T.contiguous().T.to(kernel_device)).tolist() == firsts
+    assert native.run_starts(positions.to(kernel_device)).tolist() == starts
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 33, 31), (2, 70, 257), (1, 520, 64), (40, 2, 3)], ids=str)
 def test_block_lists_of_many_lines(kernel_device, shape):
     states = torch.randint(1, 4, shape, dtype=torch.uint8, device=kernel_device)
-    for view in (states, states.transpose(1, 2)):
-        for actual, expected in zip(native.block_lists(view), reference.block_lists(view), strict=True):
+    for view, *is_ragged in itertools.product((states, states.transpose(1, 2)), *[(False, True)] * 2):
+        for actual, expected in zip(
+            native.block_lists(view, is_ragged), reference.block_lists(view, is_ragged), strict=True
+        ):
             assert_same_bits(actual, expected)
 
 

@@ -12,7 +12,15 @@ from . import CAPABILITY, graphs, state
 from .memory import on_host
 
 # What a usual call of each launches.
-LAUNCHES = {"dense": 1, "tile_states": 2, "row_runs": 2, "block_lists": 1, "tree_ranks": 1}
+LAUNCHES = {
+    "dense": 1,
+    "tile_states": 2,
+    "row_runs": 2,
+    "block_lists": 1,
+    "tree_ranks": 1,
+    "first_indices": 1,
+    "run_starts": 1,
+}
 
 
 def install(extension):

@@ -140,7 +140,15 @@ class Simulator:
 
     def __getattr__(self, name):
         attribute = getattr(self.extension, name)
-        if name not in ("dense", "tile_states", "row_runs", "block_lists", "tree_ranks"):
+        if name not in (
+            "dense",
+            "tile_states",
+            "row_runs",
+            "block_lists",
+            "tree_ranks",
+            "first_indices",
+            "run_starts",
+        ):
             return attribute
         return lambda *arguments: attribute(*map(self._moved, arguments))
 

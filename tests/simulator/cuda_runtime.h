@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #define __global__
@@ -95,6 +96,12 @@ inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned shift) {
   return (uint64_t(high) << 32 | low) >> (shift < 32 ? shift : 32);
 }
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
+inline int atomicMin(int* target, int value) {
+  return std::exchange(*target, value < *target ? value : int(*target));
+}
+inline int atomicCAS(int* target, int expected, int value) {
+  return std::exchange(*target, *target == expected ? value : int(*target));
+}
 inline void __syncwarp() { simulator::meet(simulator::Meeting::kWarp, ~0u, 0); }
 inline void __syncthreads() { simulator::meet(simulator::Meeting::kBlock, ~0u, 0); }
 

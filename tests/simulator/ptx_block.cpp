@@ -223,16 +223,28 @@ Operation store(Space space) {
   };
 }
 
-Operation atomic_add(Space space) {
+// `update(held, operand, second operand)` gives the cell's new value.
+template <class Update>
+Operation atomic(Space space, Update update) {
   return [=](const Instruction& instruction, Warp& warp) {
+    const Extender extend(instruction);
     with_type(instruction.bits, [&](auto type) {
       for_lanes(warp.active, [&](int lane) {
         auto& cell = *reinterpret_cast<decltype(type)*>(locate(instruction, warp, space, lane));
-        const Word added = warp.registers[instruction.operands[1]][lane];
-        warp.registers[instruction.results[0]][lane] = std::exchange(cell, cell + added);
+        const auto operand = [&](int i) -> int64_t {
+          return extend(warp.registers[instruction.operands[i]][lane]);
+        };
+        warp.registers[instruction.results[0]][lane] =
+            std::exchange(cell, update(int64_t(extend(cell)), operand(1), operand(2)));
       });
     });
   };
+}
+
+int64_t added(int64_t held, int64_t value, int64_t) { return Word(held) + Word(value); }
+int64_t least(int64_t held, int64_t value, int64_t) { return std::min(held, value); }
+int64_t swapped(int64_t held, int64_t expected, int64_t value) {
+  return held == expected ? value : held;
 }
 
 void need_whole_warp(const Instruction& instruction, const Warp& warp, int mask_operand) {
@@ -338,8 +350,10 @@ const std::map<std::string, Operation> kOperations = {
     {"st", store(Space::kGlobal)},
     {"st.global", store(Space::kGlobal)},
     {"st.shared", store(Space::kShared)},
-    {"atom.global.add", atomic_add(Space::kGlobal)},
-    {"atom.shared.add", atomic_add(Space::kShared)},
+    {"atom.global.add", atomic(Space::kGlobal, added)},
+    {"atom.global.min", atomic(Space::kGlobal, least)},
+    {"atom.global.cas", atomic(Space::kGlobal, swapped)},
+    {"atom.shared.add", atomic(Space::kShared, added)},
     {"vote.sync.ballot", vote([](uint32_t ayes) { return ayes; })},
     {"vote.sync.any", vote([](uint32_t ayes) { return ayes != 0; })},
     {"vote.sync.all", vote([](uint32_t ayes) { return ayes == kAllLanes; })},
