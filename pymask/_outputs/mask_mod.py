@@ -92,9 +92,8 @@ class _Writer(LookupWriter):
         q, k = self.first(self.rows), self.first(self.columns)
 
         def diagonal(operation: str, ahead: Tensor) -> int:
-            return self.emit(
-                operation, KV_IDX, self.emit("add", Q_IDX, self.script.number(self.as_index(ahead)))
-            )
+            shifted = self.emit("add", Q_IDX, self.script.number(self.as_index(ahead)))
+            return self.emit(operation, KV_IDX, shifted)
 
         if isinstance(test, p.Band):
             conditions = [] if test.left is None else [diagonal("ge", earlier_by(q - k, test.left))]
@@ -157,7 +156,7 @@ class _Writer(LookupWriter):
         q, k = both[: q.numel()].view(q.shape), both[q.numel() :].view(k.shape)
         q = q if has_query is None else torch.where(has_query, q, -1)
         k = k if has_key is None else torch.where(has_key, k, torch.iinfo(k.dtype).max)
-        return self.emit("le" if is_order else "eq", self.along(KV_IDX, k), self.along(Q_IDX, q))
+        return self.emit("ge" if is_order else "eq", self.along(Q_IDX, q), self.along(KV_IDX, k))
 
     def is_symmetric(self, test: p.Comparison) -> bool:
         """Whether each row reads what the column of its index does."""
@@ -170,10 +169,11 @@ class _Writer(LookupWriter):
 
     def equal(self, of_rows: Tensor, of_columns: Tensor, is_shared: bool) -> int:
         """Tests that the row's entry is the column's. With `is_shared`, one table serves both."""
+        # With the column's first, Triton spills twice as much for sm_100.
         if not is_shared:
-            return self.emit("eq", self.along(KV_IDX, of_columns), self.along(Q_IDX, of_rows))
+            return self.emit("eq", self.along(Q_IDX, of_rows), self.along(KV_IDX, of_columns))
         entry = self.reader(of_rows, (Q_IDX, KV_IDX))
-        return self.emit("eq", entry(KV_IDX), entry(Q_IDX))
+        return self.emit("eq", entry(Q_IDX), entry(KV_IDX))
 
     def prefers_bounds(self, is_causal: bool) -> bool:
         """Whether a row should look up its document's bounds, where it could compare ids.

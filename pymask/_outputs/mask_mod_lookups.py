@@ -17,14 +17,12 @@ from .._core.geometry import Axis, as_column
 from .._core.opcodes import LISTED
 from .._core.primitives import Source
 from .._core.tracing import statically_known_true
-from .scripts import B_IDX, H_IDX, KV_IDX, Q_IDX, ScriptBuilder
+from .scripts import ALIGNMENT, B_IDX, H_IDX, KV_IDX, Q_IDX, ScriptBuilder
 
 _MAX_UNROLLED_RANGES = 8  # up to this many ranges are compared one by one
 _MAX_PADDING = 1024  # a table is padded to whole blocks of at most this size
 # Longer lists become a table of bytes if it is this small, or no larger than they are.
 _SMALL_TABLE = 2**26
-# Triton reads a table's row in vectors if it can see that the row starts at a multiple of this.
-_ROW_ALIGNMENT = 16
 
 
 def _planes(values: Tensor) -> Tensor:
@@ -148,16 +146,16 @@ class LookupWriter:
     def byte_at(self, entries: Tensor, row: int, column: int) -> int:
         """`entries[b, h, row, column] != 0`. Kernels read whole blocks, so it has room for one more."""
         samples, heads, rows, columns = entries.shape
-        vectors = ceil_div(columns, _ROW_ALIGNMENT)
-        aligned = F.pad(entries.to(torch.uint8), (0, vectors * _ROW_ALIGNMENT - columns)).flatten()
-        spare = self.blocks[Q_IDX] * vectors * _ROW_ALIGNMENT + self.blocks[KV_IDX]
+        vectors = ceil_div(columns, ALIGNMENT)
+        aligned = F.pad(entries.to(torch.uint8), (0, vectors * ALIGNMENT - columns)).flatten()
+        spare = self.blocks[Q_IDX] * vectors * ALIGNMENT + self.blocks[KV_IDX]
         start = self.emit("mul", row, self.script.number(self.scalar(vectors)))
         for index, count, pitch in ((B_IDX, samples, heads * rows * vectors), (H_IDX, heads, rows * vectors)):
             if count > 1:
                 start = self.emit(
                     "add", start, self.emit("mul", index, self.script.number(self.scalar(pitch)))
                 )
-        index = self.emit("add", self.emit("mul", start, self.script.constant(_ROW_ALIGNMENT)), column)
+        index = self.emit("add", self.emit("mul", start, self.script.constant(ALIGNMENT)), column)
         byte = self.script.reader(aligned[None, None], spare=spare)(index)
         return self.emit("ne", byte, self.script.constant(0))
 

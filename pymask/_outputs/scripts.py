@@ -19,11 +19,14 @@ from torch import Tensor
 
 from .._backends import ops
 from .._compat import mark_static, teach_block_masks_to_move
+from .._core.checks import ceil_div
 from .._core.geometry import CPU
-from .._core.tracing import ATEN_ONLY, Mode, has_values
+from .._core.tracing import ATEN_ONLY, Mode, has_values, statically_known_true
 
 B_IDX, H_IDX, Q_IDX, KV_IDX = range(4)
 _LEAST_NUMBERS, _LEAST_ENTRIES = 2**9, 2**15  # the sizes of the smallest tables
+# Triton reads a table's row in vectors if it can see that the row starts at a multiple of this.
+ALIGNMENT = 16
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
@@ -125,7 +128,8 @@ class ScriptBuilder:
         """Reads one number, or one for each sample. A new one compiles nothing, as a constant would."""
         index = self.emit("mul", B_IDX, self.constant(0)) if value.numel() == 1 else B_IDX
         if not (self._is_eager and value.dim() == 0):
-            return self.emit("at", self._hold(value, value.dtype, _LEAST_NUMBERS), index)
+            held = self._hold(value.reshape(1, 1, -1), value.dtype, _LEAST_NUMBERS, value.numel())
+            return self.emit("at", held, index)
         self._tables.append(torch.full((_LEAST_NUMBERS,), int(value), dtype=value.dtype, device=self._device))
         return self.emit("at", len(self._tables) - 1, index)
 
@@ -134,11 +138,15 @@ class ScriptBuilder:
 
         The copy has `dtype`, and each plane may be read up to `spare` entries past its end.
         """
-        held, start = self._hold(table, dtype or table.dtype, _LEAST_ENTRIES, spare), None
-        for axis, index in ((0, B_IDX), (1, H_IDX)):
-            if table.shape[axis] > 1:
-                pitch = table.shape[2] * (table.shape[1] if axis == 0 else 1)
-                offset = self.emit("mul", index, self.number(self.scalar(pitch)))
+        samples, heads, length = table.shape
+        vectors = ceil_div(length, ALIGNMENT)
+        pitch = vectors * ALIGNMENT if samples * heads > 1 else length
+        held, start = self._hold(table, dtype or table.dtype, _LEAST_ENTRIES, pitch, spare), None
+        is_small = statically_known_true(samples * heads * pitch < 2**30)
+        for index, count, step in ((B_IDX, samples, heads * vectors), (H_IDX, heads, vectors)):
+            if count > 1:
+                number = self.number(self.scalar(step).to(torch.int32 if is_small else torch.int64))
+                offset = self.emit("mul", self.emit("mul", index, number), self.constant(ALIGNMENT))
                 start = offset if start is None else self.emit("add", start, offset)
         return lambda index: self.emit("at", held, index if start is None else self.emit("add", start, index))
 
@@ -152,16 +160,20 @@ class ScriptBuilder:
             return load_mask_mod(script, tuple(self._tables))
         return functools.partial(run_script, script, tuple(self._tables))
 
-    def _hold(self, table: Tensor, dtype: torch.dtype, least: int, spare: int = 0) -> int:
-        """Copies it flat, into one of a few sizes, so that new lengths seldom compile anew."""
+    def _hold(self, table: Tensor, dtype: torch.dtype, least: int, pitch: int, spare: int = 0) -> int:
+        """Copies `[B, H, N]` flat, with `pitch` entries for each plane.
+
+        The copy has one of a few sizes, so that new lengths seldom compile anew.
+        """
+        samples, heads, length = table.shape
         if self._is_eager:
-            size, count = least, table.numel()
+            size, count = least, samples * heads * pitch
             while size < count + spare:
                 size *= 8 if size < 2**21 else 2
             flat = table.new_zeros(size, dtype=dtype)
-            flat[:count].view(table.shape).copy_(table)
+            flat[:count].view(samples, heads, pitch)[..., :length].copy_(table)
         else:
-            flat = F.pad(table.flatten().to(dtype), (0, spare))
+            flat = F.pad(F.pad(table.to(dtype), (0, pitch - length)).flatten(), (0, spare))
             flat = flat.clone() if self._mode is ATEN_ONLY else ops.realize(flat)
         self._tables.append(flat)
         return len(self._tables) - 1
