@@ -9,7 +9,7 @@ from pathlib import Path
 
 MAX_DENSE_REGISTERS = 80
 MAX_INSTRUCTIONS_PER_STORE = 36
-DENSE = ("dense_kernel", "unmask_kernel")
+DENSE = ("dense_kernel", "band_kernel", "unmask_kernel")
 CELLS = {"h": "bool", "t": "16-bit", "j": "float32", "m": "float64"}
 
 
@@ -60,7 +60,7 @@ def main() -> int:
             failures.append(f"{name} uses local memory")
         if name.startswith(DENSE) and int(registers) > MAX_DENSE_REGISTERS:
             failures.append(f"{name} uses over {MAX_DENSE_REGISTERS} registers")
-        if name.startswith(DENSE[0]) and (cost is None or cost > MAX_INSTRUCTIONS_PER_STORE):
+        if name.startswith(DENSE[:2]) and (cost is None or cost > MAX_INSTRUCTIONS_PER_STORE):
             failures.append(f"{name} has no loop within {MAX_INSTRUCTIONS_PER_STORE} instructions per store")
     for failure in failures:
         print("FAILED:", failure)

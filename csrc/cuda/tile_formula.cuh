@@ -26,7 +26,9 @@ class TileFormula {
         columns_(columns) {}
 
   // The tile's exact state. If it is partial, the stack's bottom level holds its bits, and any bits
-  // past the last column repeat that column's.
+  // past the last column repeat that column's. With `kKeysOnly`, a formula that `has_one_band` is
+  // evaluated without that band.
+  template <bool kKeysOnly = false>
   __device__ __forceinline__ TileState evaluate(StackShape shape) const {
     const int level = shape.level_words();
     BitRow top{bottom_row(shape, lane_index()).start - level};
@@ -43,7 +45,7 @@ class TileFormula {
       } else if (step.join == Join::kPush) {  // as `and` with a full level
         states_below = states_below << 2 | state, state = kFull, top.start += level;
       }
-      if (state == Joiner::final_state(step.join)) continue;
+      if (state == Joiner::final_state(step.join) || (kKeysOnly && !step.ignores_query)) continue;
       const Joiner joiner(top, state, step.join, step.negate && !merges);
       const BitRow above{top.start + level};
       state = merges ? join_level(joiner, popped, above) : join_test(joiner, step, above);
@@ -92,6 +94,10 @@ class TileFormula {
     }
     const Interval query = query_side(plane_, step, token);
     if (keys_count_up) return join_cells(joiner, cells_within(query, first_place(by_index)));
+    if (!from_tensor && places_count_up && step.relation == Relation::kSameResidue) {
+      return join_every_nth(joiner, query, first_place(by_index), step.size);
+    }
+    if (!from_tensor && keeps_value) return join_listed(joiner, query);
     KeySummary summary;
     KeyEntries entries{nullptr, nullptr, columns_};
     if (places_count_up && from_tensor) {
@@ -136,6 +142,45 @@ class TileFormula {
     if (!any_lane(cells.begin > 0 || cells.end < columns_)) return joiner.state_given(true);
 #pragma unroll 4
     for (int word = 0; word < words(); ++word) joiner.join(word, word_of(cells, word));
+    return joiner.state();
+  }
+
+  // For keys that count up from `first`, of which those that leave `residue` by `step` pass.
+  __device__ __forceinline__ TileState join_every_nth(Joiner joiner, Interval residue,
+                                                      int64_t first, int64_t step) const {
+    constexpr int64_t kPastTile = 2048;
+    const int64_t ahead = residue.low - floor_mod(first, step);
+    int next = residue.empty() ? kPastTile : lesser(ahead < 0 ? ahead + step : ahead, kPastTile);
+    const int gap = lesser(step, kPastTile);
+    uint32_t multiples = 1;
+    for (int shift = gap; shift < kLanes; shift *= 2) multiples |= multiples << shift;
+#pragma unroll 1
+    for (int word = 0; word < words(); ++word) {
+      const uint32_t bits = __funnelshift_lc(0, multiples, next);
+      next += __popc(bits) * gap - kLanes;
+      const int spare = greater((word + 1) * kLanes - columns_, 0);  // these repeat the last column
+      joiner.join(word, int32_t(bits << spare) >> spare);
+    }
+    return joiner.state();
+  }
+
+  // For listed positions. In most words, each is seen by all of the queries or by none.
+  __device__ __forceinline__ TileState join_listed(Joiner joiner, Interval query) const {
+    const View& places = geometry_.columns.places;
+    const KeyEntries entries{&places,
+                             places.start(plane_.sample, 0) +
+                                 (geometry_.columns.first + first_column_) * places.token_stride,
+                             columns_};
+    const Interval hull = warp_hull(query), core{warp_max(query.low), warp_min(query.high)};
+#pragma unroll 1
+    for (int word = 0; word < words(); ++word) {
+      const int64_t key =
+          value_at(places, entries.address_of(lesser(word * kLanes + lane_index(), columns_ - 1)));
+      const uint32_t seen_by_all = lanes_where(core.contains(key));
+      joiner.join(word, lanes_where(hull.contains(key)) == seen_by_all
+                            ? seen_by_all
+                            : keys_meeting(query, only(key)));
+    }
     return joiner.state();
   }
 

@@ -49,6 +49,38 @@ def test_usual_masks_in_the_widest_tiles(kernel_device, name):
     assert_same_dense(mask, rows, 4099, q_offset=0 if rows > 70 else 2000, device=kernel_device)
 
 
+@settings(max_examples=settings.default.max_examples // 4)
+@given(seeds)
+def test_many_short_rows_under_one_band(kernel_device, rng):
+    """In CUDA one warp takes up to 256 of them."""
+    choose_tile_width(rng.choice([0, 0, 1]))
+    rows, columns = rng.choice([33, 257, 600]), rng.choice([rng.randint(1, 130), 128, 511, 512])
+    left, right = (rng.choice([None, 0, rng.randint(0, 400), 2**63 - 1]) for _ in range(2))
+    valid = torch.rand(2, columns, device=kernel_device) < rng.choice([0, 0.7, 1])
+    mask = pm.per_head([pm.window(left=left, right=right), pm.causal()]) & pm.padding(valid)
+    offset = rng.choice([-rng.randint(0, rows + 300), rng.randint(0, 700), [-255, -257], 2**60])
+    assert_same_dense(mask, rows, columns, q_offset=offset, dtype=rng.choice(DTYPES))
+
+
+@pytest.mark.parametrize("step", [1, 2, 3, 31, 32, 33, 700, 2049, 2**62])
+@pytest.mark.parametrize("columns", [1024, 1039, 2101])
+def test_dilation_across_wide_tiles(kernel_device, step, columns):
+    choose_tile_width(0)
+    geometry = {"kv_offset": [-1000, 5], "q_offset": 20, "device": kernel_device}
+    for mask in (pm.dilated(step), ~pm.dilated(step)):
+        assert_same_dense(mask, 37, columns, **geometry)
+        assert_same_blocks(mask, 2, columns, **geometry, block_size=(1, 65))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int16], ids=str)
+def test_a_ring_buffer_across_wide_tiles(kernel_device, dtype):
+    choose_tile_width(0)
+    slots = (torch.arange(2099, device=kernel_device) + 700) % 2099 - 50
+    slots[[1023, 1500, 2098]] = 900
+    for mask in (pm.sliding_window(300, sinks=4), pm.chunked(128)):
+        assert_same_dense(mask, 70, 2099, q_offset=880, kv_indices=slots.to(dtype))
+
+
 @pytest.mark.parametrize("multiprocessors", [0, 132])
 def test_listed_ranges_in_tiles_that_overhang(kernel_device, multiprocessors):
     """At an odd length a tile fills every word of its stack, and the next word is another warp's."""
