@@ -108,8 +108,8 @@ class Case:
         return bind(self.mask._formula, GeometryArgs(**self.geometry, backend=backend))
 
 
-def random_case(rng, device="cpu", longest=70, shortest=0, kinds=KINDS):
-    return _Generator(rng, device, longest, shortest, kinds).case()
+def random_case(rng, device="cpu", longest=70, shortest=0, kinds=KINDS, batch=None):
+    return _Generator(rng, device, longest, shortest, kinds, batch).case()
 
 
 def splittable(widths, b, h, q, k):
@@ -130,9 +130,9 @@ def natten(x, y, n, w, s, d, causal):
 
 
 class _Generator:
-    def __init__(self, rng, device, longest, shortest, kinds):
+    def __init__(self, rng, device, longest, shortest, kinds, batch):
         self.rng, self.device, self.kinds = rng, device, kinds
-        self.batch = rng.choice([1, 1, 2, 3])
+        self.batch = batch or rng.choice([1, 1, 2, 3])
         self.heads, self.has_heads = rng.choice([1, 1, 1, 2, 4]), False
         self.kv_len = rng.choice([shortest, 1, *(rng.randint(shortest, longest) for _ in range(14))])
         self.q_len = rng.choice(

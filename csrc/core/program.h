@@ -142,7 +142,10 @@ struct Program : Geometry {
   Layout layout;
   const char* tables;
 
-  Plane plane(int64_t flat) const { return layout.plane(tables, flat / heads, flat % heads); }
+  Plane plane(int64_t flat) const {
+    return heads == 1 ? layout.plane(tables, flat, 0)
+                      : layout.plane(tables, flat / heads, flat % heads);
+  }
 };
 
 // Runs the formula on words of independent bits. `test(i)` gives step i's word, negation included.

@@ -75,13 +75,17 @@ PYMASK_SHARED bool keeps_key_value(Relation relation) {
   return true;
 }
 
+// The interval of a key whose source gives `k`.
+PYMASK_SHARED Interval key_interval(const Plane& plane, const Step& step, int64_t k) {
+  if (step.relation == Relation::kSameResidue) return only(floor_mod(k, step.size));
+  if (step.relation == Relation::kKeyFlag) return k != 0 ? only(0) : nothing();
+  if (step.relation == Relation::kAncestor) return descendants(plane, step, k);
+  return only(k);
+}
+
 PYMASK_SHARED Interval key_side(const Plane& plane, const Step& step, Token token) {
   const Value key = value_of(plane, step.key, token);
-  if (!key.present) return nothing();
-  if (step.relation == Relation::kSameResidue) return only(floor_mod(key.value, step.size));
-  if (step.relation == Relation::kKeyFlag) return key.value != 0 ? only(0) : nothing();
-  if (step.relation == Relation::kAncestor) return descendants(plane, step, key.value);
-  return only(key.value);
+  return key.present ? key_interval(plane, step, key.value) : nothing();
 }
 
 PYMASK_SHARED Interval segment_of(const View& boundaries, int64_t sample, int64_t position) {
@@ -133,11 +137,9 @@ PYMASK_SHARED bool table_holds(const Plane& plane, const Step& step, int64_t ent
   return entry != kNoEntry && item != kNoEntry && plane.at(step.data, entry, item) != 0;
 }
 
-// For a scattered test, this only encloses what the query sees.
-PYMASK_SHARED Interval query_side(const Plane& plane, const Step& step, Token token) {
-  const Value query = value_of(plane, step.query, token);
-  if (!query.present) return nothing();
-  const int64_t q = query.value;
+// The interval of a query whose source gives `q`. For a scattered test, it only encloses what the
+// query sees.
+PYMASK_SHARED Interval query_interval(const Plane& plane, const Step& step, int64_t q) {
   switch (step.relation) {
     case Relation::kMerge:
     case Relation::kAlways:
@@ -174,10 +176,16 @@ PYMASK_SHARED Interval query_side(const Plane& plane, const Step& step, Token to
     }
     case Relation::kRanges:
     case Relation::kSelection:
-      if (!step.scattered) return listed_range(plane, step, entry_of(plane, step, token), 0);
-      break;
+      if (step.scattered) break;
+      return listed_range(plane, step, block_of(q, step.query_block, plane.views[step.data].length),
+                          0);
   }
   return everything();
+}
+
+PYMASK_SHARED Interval query_side(const Plane& plane, const Step& step, Token token) {
+  const Value query = value_of(plane, step.query, token);
+  return query.present ? query_interval(plane, step, query.value) : nothing();
 }
 
 }  // namespace pymask

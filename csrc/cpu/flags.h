@@ -24,6 +24,13 @@ inline Flags flags_of(const View& view, int64_t sample, int64_t head) {
           view.magnitude_bits()};
 }
 
+// A bit for each of eight bytes that is not zero.
+inline uint64_t pack_bytes(uint64_t bytes) {
+  constexpr uint64_t kLowSeven = 0x7f7f7f7f7f7f7f7f;
+  const uint64_t top_bits = (((bytes & kLowSeven) + kLowSeven) | bytes) & ~kLowSeven;
+  return top_bits * 0x0002040810204081 >> 56;
+}
+
 // The bits of the 64 neighbouring entries at `entries`.
 template <class Bits>
 uint64_t pack_flags(const char* entries, Bits magnitude) {
@@ -75,7 +82,11 @@ void read_flags(const Flags flags, int64_t first, int64_t count, const Take& tak
         bits = pack_flags(flags.start + from * sizeof(Bits), magnitude) >> (first + begin - from);
         bits = (bits & bits_below<uint64_t>(end - begin)) << (begin - start);
       } else {
-        for (int64_t i = begin; i < end; ++i) {
+        int64_t i = begin;
+        for (; flags.stride == 1 && sizeof(Bits) == 1 && end - i >= 8; i += 8) {
+          bits |= pack_bytes(read<uint64_t>(flags.start + (first + i))) << (i - start);
+        }
+        for (; i < end; ++i) {
           const Bits value = read<Bits>(flags.start + (first + i) * flags.stride);
           bits |= uint64_t((value & magnitude) != 0) << (i - start);
         }

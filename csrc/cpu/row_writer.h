@@ -1,6 +1,8 @@
 // Writes the cells of one dense row, from runs or from bits.
 #pragma once
 
+#include <type_traits>
+
 #include "core/jobs.h"
 
 namespace pymask::cpu {
@@ -33,28 +35,50 @@ class RowWriter {
 
   // Up to 64 cells, the first from the lowest bit.
   void expand(Span cells, uint64_t bits) const {
-    char* next = address(cells.begin);
-    char* const end = address(cells.end);
-    for (; end - next >= kVectorBytes; next += kVectorBytes, bits >>= kLanes) {
-      expand_vector(next, bits);
-    }
-    for (; next < end; next += sizeof(Cell), bits >>= 1) {
-      std::memcpy(next, bits & 1 ? &seen_ : &hidden_, sizeof(Cell));
-    }
+    expand_rows(cells, 1, 0, [=](int64_t) { return bits; });
+  }
+
+  // The same for `rows` rows from this one on, which lie `stride` bytes apart.
+  template <class Bits>
+  void expand_rows(Span cells, int64_t rows, int64_t stride, Bits bits_of_row) const {
+    const int64_t bytes = (cells.end - cells.begin) * sizeof(Cell);
+    const auto in_pieces = [&](auto piece) {
+      // The last piece may overlap the one before it.
+      const uint64_t last = bytes - piece;
+      char* start = address(cells.begin);
+      for (int64_t row = 0; row < rows; ++row, start += stride) {
+        const uint64_t bits = bits_of_row(row);
+        for (uint64_t byte = 0; byte < last; byte += piece)
+          expand_piece<piece>(start + byte, bits >> byte / sizeof(Cell));
+        expand_piece<piece>(start + last, bits >> last / sizeof(Cell));
+      }
+    };
+    if (bytes >= kVectorBytes) return in_pieces(Bytes<kVectorBytes>());
+    if (bytes >= 16) return in_pieces(Bytes<16>());
+    if (bytes >= 8) return in_pieces(Bytes<8>());
+    if (bytes >= 4) return in_pieces(Bytes<4>());
+    if (bytes > 0) return in_pieces(Bytes<sizeof(Cell)>());
   }
 
  private:
   static constexpr int kVectorBytes = 32, kLanes = kVectorBytes / sizeof(Cell);
   typedef Cell Vector __attribute__((vector_size(kVectorBytes)));
 
+  template <int kBytes>
+  using Bytes = std::integral_constant<int, kBytes>;
+
   char* address(int64_t column) const { return row_ + column * int64_t(sizeof(Cell)); }
 
-  void expand_vector(char* target, uint64_t bits) const {
+  template <int kBytes>
+  void expand_piece(char* target, uint64_t bits) const {
     Vector spread{}, selector{};
     if constexpr (sizeof(Cell) == 1) {
-      uint64_t repeated[4];
-      for (int i = 0; i < 4; ++i) repeated[i] = (bits >> 8 * i & 0xff) * 0x0101010101010101;
-      std::memcpy(&spread, repeated, kVectorBytes);
+      // Each byte of `bits` goes to eight lanes.
+      typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
+      const Vector repeated = Vector(Words{} + uint32_t(bits));
+
+#pragma GCC unroll 32
+      for (int lane = 0; lane < kLanes; ++lane) spread[lane] = repeated[lane / 16 * 16 + lane / 8];
     } else {
       spread += Cell(bits);
     }
@@ -62,7 +86,7 @@ class RowWriter {
     for (int lane = 0; lane < kLanes; ++lane) selector[lane] = Cell(1) << lane % (8 * sizeof(Cell));
     const Vector is_hidden = Vector((spread & selector) == 0);
     const Vector cells = (is_hidden & hidden_) | (~is_hidden & seen_);
-    std::memcpy(target, &cells, kVectorBytes);
+    std::memcpy(target, &cells, kBytes);
   }
 
   char* row_;

@@ -55,6 +55,15 @@ def test_dense_into_a_strided_out(kernel_device, rng):
     check_into_poison(case.mask, case.geometry, case.batch, random_options(rng), kernel_device, *gaps)
 
 
+@given(seeds)
+def test_dense_of_many_small_planes(device, rng):
+    """The CPU has a kernel of its own for these."""
+    for longest in (9, 64):
+        case = random_case(rng, device, longest, batch=9)
+        gaps = (rng.choice([0, rng.randint(1, 40)]) for _ in range(3))
+        check_into_poison(case.mask, case.geometry, 9, random_options(rng), device, *gaps)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:4], ids=str)
 @pytest.mark.parametrize(("rows", "columns"), [(3, 4096), (37, 4099), (300, 1030), (1100, 33)])
 @pytest.mark.parametrize("pattern", ["band", "holes", "formula"])
