@@ -56,6 +56,11 @@ _is_fake = _find(
 )
 
 
+_use_count = _find("_C._storage_Use_Count")
+# How many tensors and Python objects hold a storage. Where it is None, no CPU memory is cached.
+storage_use_count: Callable[[Any], int] | None = _use_count and (lambda storage: _use_count(storage._cdata))
+
+
 def has_storage(tensor: Tensor) -> bool:
     try:
         tensor.data_ptr()

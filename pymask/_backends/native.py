@@ -11,7 +11,7 @@ from .._core.geometry import START, Axis, Geometry, Origin
 from .._core.operands import KV_INDICES, Q_INDICES, Operand
 from .._core.program import Program, head_choices
 from .._core.tracing import EAGER
-from . import extension, ops
+from . import cpu_allocator, extension, ops
 from .request import Request, Shape
 
 
@@ -68,6 +68,12 @@ def request_from(args: ProgramArgs, shape: Shape, device: torch.device) -> Reque
     return Request(Program(args.tensors, args.code), geometry, sys.modules[__name__])
 
 
+def _empty(geometry: Geometry, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if geometry.mode is EAGER:
+        return cpu_allocator.empty(shape, dtype, geometry.device)
+    return torch.empty(*shape, dtype=dtype, device=geometry.device)
+
+
 def dense(
     request: Request,
     shape: Shape,
@@ -79,7 +85,7 @@ def dense(
 ) -> Tensor:
     is_new, is_eager = out is None, request.geometry.mode is EAGER
     if out is None:
-        out = torch.empty(*shape, dtype=dtype, device=request.geometry.device)
+        out = _empty(request.geometry, shape, dtype)
     elif is_eager:
         torch.autograd.graph.increment_version(out)  # as the op would
     (ops.dense_kernel if is_eager else ops.dense)(

@@ -27,6 +27,7 @@ def is_advised(tensor):
 @pytest.fixture
 def fresh(monkeypatch):
     """Memory that nothing has advised, which the next output gets. malloc might reuse advised memory."""
+    monkeypatch.setenv("PYMASK_CPU_CACHE_MIB", "0")
     pages = mmap.mmap(-1, SIDE * SIDE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     tensor, empty = torch.frombuffer(pages, dtype=torch.bool).view(1, 1, SIDE, SIDE), torch.empty
     monkeypatch.setattr(
@@ -40,6 +41,10 @@ def test_a_new_output_is_advised_unless_that_is_switched_off(fresh, monkeypatch,
     monkeypatch.setenv("PYMASK_HUGE_PAGES", setting)
     assert pm.causal().to_dense(SIDE) is fresh
     assert is_advised(fresh) == expected
+
+
+def test_memory_for_the_cache_is_advised_too():
+    assert is_advised(pm.causal().to_dense(SIDE))
 
 
 def test_the_callers_memory_is_never_advised(fresh):

@@ -1,0 +1,89 @@
+"""A caching allocator for large CPU outputs. Faulting new pages in takes far longer than writing a mask.
+
+It holds on to the storages of recent outputs, and reuses one that nothing else holds. They are torch's own,
+since a storage over any other memory cannot be resized.
+"""
+
+import contextlib
+import math
+import os
+import sys
+
+import torch
+from torch import Tensor
+
+from .._compat import storage_use_count
+from .._core.geometry import CPU
+
+_MIB = 2**20
+_MIN_BYTES = 4 * _MIB  # malloc reuses smaller blocks well enough
+_DEFAULT_LIMIT_MIB = 512
+
+
+class _Block:
+    """A storage, and how it looked when only this object held it."""
+
+    def __init__(self, size: int) -> None:
+        self.storage, self.size = torch.UntypedStorage(size, device=CPU), size
+        self._unused = self._state()
+
+    def _state(self) -> tuple[object, ...]:
+        assert storage_use_count is not None
+        owners = storage_use_count(self.storage), sys.getrefcount(self.storage)
+        # Sharing, resizing and NumPy each leave a storage that a new output must not get.
+        return *owners, self.storage.is_shared(), self.storage.nbytes(), self.storage.resizable()
+
+    def has_no_other_owner(self) -> bool:
+        return self._state()[:2] == self._unused[:2]
+
+    def is_reusable(self) -> bool:
+        return self._state() == self._unused
+
+
+# The oldest comes first. A lock would not survive a fork, so a thread claims a block by removing it.
+_blocks: list[_Block] = []
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, for eager code. A large CPU tensor gets the memory of an earlier one, if any is free."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _MIN_BYTES or device != CPU or storage_use_count is None:
+        return torch.empty(*shape, dtype=dtype, device=device)
+    # Eight sizes for each power of two let a batch of about the same length use the same block.
+    rounded, limit = size + -size % (1 << size.bit_length() - 4), _limit()
+    block = _claim(rounded if rounded <= limit else None)
+    if rounded > limit:
+        return torch.empty(*shape, dtype=dtype, device=device)
+    block = block or _Block(rounded)
+    whole = torch.empty(0, dtype=dtype, device=CPU).set_(block.storage)
+    whole[size // dtype.itemsize :].zero_()  # torch.save writes all of a storage
+    _blocks.append(block)
+    while sum(each.size for each in _blocks.copy()) > limit:
+        del _blocks[:1]
+    return whole.resize_(shape)
+
+
+def _limit() -> int:
+    """The most bytes that may be held."""
+    setting = os.environ.get("PYMASK_CPU_CACHE_MIB") or str(_DEFAULT_LIMIT_MIB)
+    if not setting.isdecimal():
+        raise ValueError(f"PYMASK_CPU_CACHE_MIB must be a whole number of MiB, got {setting!r}")
+    return int(setting) * _MIB
+
+
+def _claim(size: int | None) -> _Block | None:
+    """Takes a free block of that size. If there is none it frees the others, so memory never piles up."""
+    for block in _blocks.copy():
+        if block.size == size and block.is_reusable() and _remove(block) and block.is_reusable():
+            return block  # the second look shows that no other thread has used it meanwhile
+    for block in _blocks.copy():
+        if block.has_no_other_owner():
+            _remove(block)
+    return None
+
+
+def _remove(block: _Block) -> bool:
+    with contextlib.suppress(ValueError):
+        _blocks.remove(block)
+        return True
+    return False
