@@ -129,14 +129,14 @@ def split_heads(node: Expression[_Own]) -> tuple[list[Expression[_Own]], list[in
     if not choosers:
         return [node], [0]
     distinct: list[Expression[_Own]] = []
-    known: list[list[int]] = []
+    known: dict[tuple[int, ...], int] = {}
     indices = []
     for head in range(len(choosers[0])):
-        chosen = [choices[head] for choices in choosers]
+        chosen = tuple([choices[head] for choices in choosers])
         if chosen not in known:
-            known.append(chosen)
+            known[chosen] = len(distinct)
             distinct.append(for_head(node, head))
-        indices.append(known.index(chosen))
+        indices.append(known[chosen])
     return distinct, indices
 
 

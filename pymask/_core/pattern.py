@@ -183,6 +183,19 @@ def are_same(one: object, other: object) -> bool:
     return isinstance(one, int) and isinstance(other, int) and statically_known_true(one == other)
 
 
+def fingerprint(value: object) -> int:
+    """A hash that is equal for formulas of which `are_same` holds. It must not be traced."""
+    if isinstance(value, Branch):
+        return fingerprint(value.parts)
+    if isinstance(value, Pattern):
+        return fingerprint(tuple(value.arguments().values()))
+    if isinstance(value, tuple):
+        return hash(tuple(map(fingerprint, value)))
+    if isinstance(value, Operand):
+        return id(value.tensor)
+    return 0 if isinstance(value, torch.SymInt) else hash(value) if isinstance(value, int) else id(value)
+
+
 def text(formula: Formula, nested: bool = False) -> str:
     """The expression that would build it."""
     if isinstance(formula, Not):

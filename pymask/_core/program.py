@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .checks import INT64_MAX
-from .expression import AllOf, Branch, Not, all_of, factors, leaves, map_leaves, split_heads
+from .expression import AllOf, Branch, ByHead, Not, all_of, factors, leaves, map_leaves, split_heads
 from .geometry import Geometry
 from .opcodes import AND, LISTED, OR, PUSH, Relation
 from .pattern import Formula, Pattern
@@ -23,6 +23,8 @@ def lower(formula: Formula, geometry: Geometry) -> Lowered:
     done: list[tuple[Pattern, Lowered]] = []
 
     def lower_once(pattern: Pattern) -> Lowered:
+        if not (pattern.operands or pattern.has_sizes):  # it is quicker to lower than to look up
+            return pattern.lower(geometry)
         for known, lowered in done:
             if known is pattern:
                 return lowered
@@ -48,17 +50,31 @@ def encode(lowered: Lowered, rank_tree: Callable[[Tensor], Tensor]) -> Program:
     return Program(writer.tensors, writer.code)
 
 
+def _cache_key(parts: tuple[Formula, ...], tensors: list[Tensor]) -> Hashable:
+    """All that decides the parts' code, or None if a pattern has no key. It also lists their tensors."""
+    keys = []
+    for part in parts:
+        if isinstance(part, Pattern):
+            key = part.cache_key
+            for held in part.operands:
+                tensors.append(held.tensor)
+        else:
+            inner = _cache_key(part.parts, tensors)
+            kind: object = part.choices if isinstance(part, ByHead) else type(part)
+            key = None if inner is None else (kind, inner)
+        if key is None:
+            return None
+        keys.append(key)
+    return tuple(keys)
+
+
 def program_for(formula: Formula, geometry: Geometry, rank_tree: Callable[[Tensor], Tensor]) -> Program:
     """Lowers and encodes a formula. Its code is cached where its patterns' keys alone decide it."""
-    key: tuple[Hashable, ...] = ()
-    tensors = []
+    tensors: list[Tensor] = []
     is_cacheable = geometry.mode is EAGER and geometry.columns.placing != LISTED
-    for part in factors(formula):
-        if not is_cacheable or not isinstance(part, Pattern) or part.cache_key is None:
-            return encode(lower(formula, geometry), rank_tree)
-        key += (part.cache_key,)
-        for held in part.operands:
-            tensors.append(held.tensor)
+    key = _cache_key(factors(formula), tensors) if is_cacheable else None
+    if key is None:
+        return encode(lower(formula, geometry), rank_tree)
     code = _cached_code.get(key)
     if code is not None:
         return Program(tensors, code)

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from torch.compiler import is_dynamo_compiling
+
 from .._core.checks import describe
 from .._core.expression import ByHead
-from .._core.pattern import Formula, are_same
+from .._core.pattern import Formula, are_same, fingerprint
 from .._mask import Mask
 
 
@@ -31,13 +33,16 @@ def per_head(masks: Sequence[Mask]) -> Mask:
     if not masks:
         raise ValueError("masks must have a Mask for each head, got none")
     distinct: list[Formula] = []
+    by_fingerprint: dict[int, list[int]] = {}
     choices = []
     for head, mask in enumerate(masks):
         if not isinstance(mask, Mask):
             raise TypeError(f"masks[{head}] must be a pymask.Mask, got {describe(mask)}")
-        same = [index for index, known in enumerate(distinct) if are_same(known, mask._formula)]
+        alike = by_fingerprint.setdefault(0 if is_dynamo_compiling() else fingerprint(mask._formula), [])
+        same = [index for index in alike if are_same(distinct[index], mask._formula)]
         choices.append(same[0] if same else len(distinct))
         if not same:
+            alike.append(len(distinct))
             distinct.append(mask._formula)
     # One entry is that mask, since one head goes with any number.
     return masks[0] if len(masks) == 1 else Mask(ByHead(tuple(distinct), tuple(choices)))

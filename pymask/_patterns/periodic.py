@@ -37,6 +37,7 @@ class Chunked(PositionPattern):
 
     def __init__(self, size: int) -> None:
         self.size = integer("size", size, 1, INT64_MAX)
+        self.cache_key = (self.name, self.size)
 
     def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
         return equal(q // self.size, k // self.size)
@@ -72,6 +73,7 @@ class BlockCausal(PositionPattern):
 
     def __init__(self, size: int) -> None:
         self.size = integer("size", size, 1, INT64_MAX)
+        self.cache_key = (self.name, self.size)
 
     def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
         return at_most(q // self.size, k // self.size)
@@ -106,6 +108,7 @@ class Dilated(PositionPattern):
 
     def __init__(self, step: int) -> None:
         self.step = integer("step", step, 1, INT64_MAX)
+        self.cache_key = (self.name, self.step)
 
     def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
         return equal(q % self.step, k % self.step)

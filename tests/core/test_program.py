@@ -41,3 +41,20 @@ def test_masks_that_share_their_code_keep_their_own_tensors():
         for dtype in (torch.int64, torch.float8_e4m3fnuz, torch.float32):
             mask = pm.padding(one.to(dtype)) & pm.causal() & pm.padding(other.to(dtype))
             assert torch.equal(mask.to_dense(1, 3).flatten(), (one & other).bool())
+
+
+def test_per_head_compares_only_masks_that_may_be_equal(monkeypatch):
+    calls, real = [], pm._patterns.heads.are_same
+    monkeypatch.setattr("pymask._patterns.heads.are_same", lambda *pair: calls.append(pair) or real(*pair))
+    padded = [pm.padding(torch.ones(4)) for _ in range(50)]
+    mask = pm.per_head([*padded, *padded, *(pm.sliding_window(1 + head % 50) for head in range(100))])
+    assert (len(mask._formula.parts), len(calls)) == (100, 100)
+
+
+def test_formulas_that_differ_only_in_their_shape_do_not_share_code():
+    a, b, c = pm.sliding_window(2), pm.dilated(3), pm.chunked(3)
+    for mask in (
+        *(a & b, a | b, a & ~b, ~(a & b), ~(a | b), a & c, a & pm.block_causal(3), (a | b) & c, a | b & c),
+        *(pm.per_head([a, b, b]), pm.per_head([a, a, b]), pm.per_head([a, b, a]) & c),
+    ):
+        assert torch.equal(mask.to_dense(9), mask.to_dense(9, backend="python")), mask
