@@ -92,7 +92,8 @@ def _attend_with_bias(
         key, value = biases.without_unseen(key, bias), biases.without_unseen(value, bias)
     # What a row without keys gives depends on SDPA's backend, so it is opened and then zeroed.
     is_empty = biases.empty_rows(bias)
-    bias = bias.masked_fill_(is_empty, 0)
+    if scoring.sinks is None:
+        bias = bias.masked_fill_(is_empty, 0)
     if uses_sdpa(query, key, value, scoring):
         needs_grad, half = query.requires_grad or key.requires_grad or value.requires_grad, KEY_MULTIPLE // 2
         # cuDNN has been reported to give NaN gradients at these key counts.
@@ -103,15 +104,19 @@ def _attend_with_bias(
     if scoring.slopes is not None and distance is not None:
         bias = biases.with_alibi(bias.to(distance.dtype), scoring.slopes, distance)
     scores, _ = biased_scores(query, key, bias, scoring)
-    weights = scores.softmax(3)
+    empty_lse = None
+    if scoring.sinks is not None:  # a sink is one more key, which every row sees and which has no value
+        empty_lse, most = scoring.sinks.to(scores.dtype)[:, None], torch.finfo(scores.dtype).max
+        scores = torch.cat([scores, empty_lse.clamp(-most, most)[..., None].expand(*scores.shape[:3], 1)], 3)
+    weights = scores.softmax(3).narrow(3, 0, key.shape[2])
     if scoring.dropout_p:
         weights = F.dropout(weights, scoring.dropout_p)
-    output = weighted(weights, value).masked_fill(is_empty, 0)
-    if not scoring.needs_lse():
-        return output.to(query.dtype), None
-    lse = scores.logsumexp(3).masked_fill(is_empty.squeeze(3), float("-inf"))
-    output, lse = with_sinks(output, lse, scoring.sinks)
-    return output.to(query.dtype), lse
+    output = torch.where(is_empty, 0, weighted(weights, value)).to(query.dtype)
+    if not scoring.wants_lse:
+        return output, None
+    return output, torch.where(
+        is_empty.squeeze(3), float("-inf") if empty_lse is None else empty_lse, scores.logsumexp(3)
+    )
 
 
 def uses_sdpa(query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> bool:

@@ -48,15 +48,20 @@ def by_key_head(per_query_head: Tensor, key: Tensor) -> Tensor:
 def products(per_row: Tensor, per_key: Tensor) -> Tensor:
     """Dot products: `[B, H, Q, D]` and `[B, key heads, K, D]` give `[B, H, Q, K]`."""
     rows = by_key_head(per_row, per_key)
-    parts = [rows @ chunk.to(rows.dtype).mT for chunk in _chunks(per_key, per_key, 2)]
+    parts = [rows @ _widened(chunk, rows.dtype).mT for chunk in _chunks(per_key, per_key, 2)]
     return (parts[0] if len(parts) == 1 else torch.cat(parts, 3)).view(*per_row.shape[:3], per_key.shape[2])
 
 
 def weighted(weights: Tensor, per_key: Tensor) -> Tensor:
     """Weighted sums: `[B, H, Q, K]` and `[B, key heads, K, D]` give `[B, H, Q, D]`."""
     pairs = zip(_chunks(by_key_head(weights, per_key), per_key, 3), _chunks(per_key, per_key, 2), strict=True)
-    first, *rest = (own @ chunk.to(own.dtype) for own, chunk in pairs)
+    first, *rest = (own @ _widened(chunk, own.dtype) for own, chunk in pairs)
     return sum(rest, first).view(*weights.shape[:3], per_key.shape[3])
+
+
+def _widened(per_key: Tensor, dtype: torch.dtype) -> Tensor:
+    """Converts it. A copy is made contiguous, or the matmul would make another."""
+    return per_key if per_key.dtype is dtype else per_key.to(dtype, memory_format=torch.contiguous_format)
 
 
 def _chunks(tensor: Tensor, per_key: Tensor, dim: int) -> tuple[Tensor, ...]:
@@ -76,8 +81,8 @@ def biased_scores(
     scale, softcap, dtype = scoring.scale_for(query), scoring.softcap, acc_dtype(query.dtype)
     query = query.to(dtype)
     if softcap is None:
-        scores = products(query * scale, key)
-        return scores.clone() if bias is None else scores + bias, None
+        scores = products(query, key)
+        return scores * scale if bias is None else torch.add(bias, scores, alpha=scale), None
     if forward_only and query.is_cpu and softcap <= 64:
         # Here sigmoid is three times as fast as tanh. Its absolute error grows with the cap.
         scores = products(query * (2 * scale / softcap), key).sigmoid().mul_(2 * softcap)
