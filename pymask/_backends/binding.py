@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._core.checks import MAX_OFFSET, describe, integer, length
+from .._core.checks import MAX_OFFSET, ceil_div, describe, integer, length, output_size
 from .._core.expression import ByHead, leaves
 from .._core.geometry import CPU, Axis, Geometry
 from .._core.opcodes import LISTED, SHIFTED
@@ -56,6 +56,7 @@ def bind(
     batch_size: object = None,
     trusted: bool = False,
     warns: bool = False,
+    tile: tuple[int, int] | None = None,
 ) -> Request:
     """Checks that a formula and its geometry fit together, and picks the device and the backend.
 
@@ -64,6 +65,8 @@ def bind(
         batch_size: The caller's batch, by default that of `beside`.
         trusted: Whether the caller has its own rules for short tensors and odd values.
         warns: Whether a likely mistake raises a MaskWarning.
+        tile: The rows and columns that one element of the output stands for. With it, an output that
+            is too large is refused before a mask function is split, which takes memory for each token.
     """
     rows, columns = _axes(args)
     operands: list[Operand] = []
@@ -89,7 +92,7 @@ def bind(
 
     if not trusted and has_values(mode):
         for held in operands:
-            check_values(held, scan_natively=backend is native and mode is EAGER)
+            _check_values(held, scan_natively=backend is native and mode is EAGER)
             if warns and held.role.must_reach and held.tensor.shape[-1] > columns.length:
                 _warn_if_unplaced(held, geometry)
     if sized:
@@ -102,6 +105,9 @@ def bind(
             for pattern in sized:
                 if message := pattern.warning(geometry, known_batch if batch == 1 else batch):
                     warn_at_caller(message)
+        if tile is not None:
+            tiles = ceil_div(rows.length, tile[0]), ceil_div(columns.length, tile[1])
+            output_size(geometry.batch, geometry.heads, *tiles)
     request = Request(formula, geometry, backend)
     if must_move:
         request = request.with_operands(lambda held: held.to(device))
@@ -224,17 +230,18 @@ def _warn_if_unplaced(held: Operand, geometry: Geometry) -> None:
     )
 
 
-def check_values(held: Operand, *, scan_natively: bool = False, always: bool = False) -> None:
-    """Runs the operand's own check. On a GPU that syncs, so it needs `always` or PYMASK_CHECK=1."""
+def _check_values(held: Operand, *, scan_natively: bool) -> None:
+    """Runs the operand's own check. On a GPU that syncs, so it needs PYMASK_CHECK=1."""
     check, tensor = held.role.check_values, held.tensor
     if check is None:
         return
     if tensor.is_cpu:
         if scan_natively and held.role.dtypes == FLAGS and native.only_zeros_and_ones(tensor):
             return
-    elif not always and (os.environ.get("PYMASK_CHECK") != "1" or is_capturing(tensor.device)):
+    elif os.environ.get("PYMASK_CHECK") != "1" or is_capturing(tensor.device):
         return
-    check(held.role.name, tensor)
+    for requirement in check(held.role.name, tensor):
+        requirement.enforce()
 
 
 def _common_device(

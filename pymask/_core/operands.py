@@ -1,8 +1,8 @@
 """Tensor arguments: what each one may be, and the checks that read its values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,8 +16,21 @@ class _Array(Protocol):
     def __array__(self) -> Any: ...
 
 
+class Requirement(NamedTuple):
+    """What a tensor's values must satisfy. Only `enforce` reads them, so a caller can save syncs."""
+
+    wrong: Tensor  # true where they do not
+    values: Tensor
+    text: str
+
+    def enforce(self) -> None:
+        if self.wrong.any():
+            index = self.wrong.nonzero()[0].tolist()
+            raise ValueError(f"{self.text}, got {self.values[tuple(index)].item()} at index {index}")
+
+
 TensorLike: TypeAlias = Tensor | Sequence[Any] | _Array
-Check: TypeAlias = Callable[[str, Tensor], None]
+Check: TypeAlias = Callable[[str, Tensor], Iterator[Requirement]]
 
 # The dtypes that a role takes, as its errors name them. Flags hold 0 and 1.
 INTS, FLAGS, BOOLS = "an integer", "a bool, integer or floating", "the bool"
@@ -155,30 +168,24 @@ def _holds_numbers(value: object, depth: int = 0) -> bool:
     return isinstance(value, (int, float, range, Tensor))
 
 
-def refuse_any(wrong: Tensor, values: Tensor, requirement: str) -> None:
-    if wrong.any():
-        index = wrong.nonzero()[0].tolist()
-        raise ValueError(f"{requirement}, got {values[tuple(index)].item()} at index {index}")
-
-
-def check_flags(name: str, valid: Tensor) -> None:
+def check_flags(name: str, valid: Tensor) -> Iterator[Requirement]:
     if valid.dtype is not torch.bool:
-        refuse_any(
+        yield Requirement(
             (valid != 0) & (valid != 1),
             valid,
             f"{name} must hold only 0 and 1 (not an additive mask; ids belong in pymask.documents)",
         )
 
 
-def check_signed(name: str, values: Tensor) -> None:
+def check_signed(name: str, values: Tensor) -> Iterator[Requirement]:
     if values.dtype is torch.uint64:
-        refuse_any(values.long() < 0, values, f"{name} must fit int64")
+        yield Requirement(values.long() < 0, values, f"{name} must fit int64")
 
 
-def check_offset(name: str, offsets: Tensor) -> None:
-    check_signed(name, offsets)
+def check_offset(name: str, offsets: Tensor) -> Iterator[Requirement]:
+    yield from check_signed(name, offsets)
     signed = offsets.long()
-    refuse_any((signed < -MAX_OFFSET) | (signed > MAX_OFFSET), signed, f"{name} must be within ±2**60")
+    yield Requirement((signed < -MAX_OFFSET) | (signed > MAX_OFFSET), signed, f"{name} must be within ±2**60")
 
 
 def per_token(name: str, check: Check | None = check_signed) -> Role:

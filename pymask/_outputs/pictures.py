@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .._backends.binding import GeometryArgs
 from .._backends.request import Request
-from .._core.checks import MAX_LENGTH, ceil_div, integer
+from .._core.checks import MAX_LENGTH, ceil_div, integer, length
 from .._core.geometry import Axis, Geometry, Origin, as_rows
 from .._core.opcodes import EMPTY, FULL, LISTED, PARTIAL
 from .._core.optional import axes
@@ -15,6 +16,7 @@ from .tiles import tile_states
 _SYMBOLS = {FULL: "■", EMPTY: "·", PARTIAL: "▒"}
 _COLOURS = {FULL: "#1f4e79", EMPTY: "#f2f2f2", PARTIAL: "#7fa8cf"}
 _LONGEST_EXACT_LINE, _TILES_IN_A_LINE, _TILES_IN_A_PLOT = 100, 64, 512
+_MAX_SIDE = 2**28
 
 
 class _Picture(NamedTuple):
@@ -23,6 +25,17 @@ class _Picture(NamedTuple):
     tile_columns: int
     queries: range | list[int]  # the position of each row, and below of each column
     keys: range | list[int]
+
+
+def within_limit(args: GeometryArgs) -> GeometryArgs:
+    """Refuses a picture that would take minutes and gigabytes, since each token is visited once."""
+    for name, given in (("q_len", args.q_len), ("kv_len", args.kv_len)):
+        if given is not None and length(name, given) > _MAX_SIDE:
+            raise ValueError(
+                f"a picture may have at most 2**28 tokens on a side, got {name}={given}. "
+                "Draw a part, with q_offset and kv_offset"
+            )
+    return args
 
 
 def chosen_plane(geometry: Geometry, sample: int, head: int) -> Origin:

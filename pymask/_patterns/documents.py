@@ -1,5 +1,7 @@
 """Patterns that keep tokens with their own kind."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from .._backends import native
 from .._core.checks import MAX_LENGTH, integer
 from .._core.geometry import Geometry, as_rows
-from .._core.operands import Role, TensorLike, operand, per_token, refuse_any
+from .._core.operands import Requirement, Role, TensorLike, operand, per_token
 from .._core.pattern import Pattern, check_rows
 from .._core.primitives import Band, Lowered, SameGroup, SameSegment, at_index, at_position
 from .._core.rules import Rule, count_at_most, equal, only_for, read
@@ -15,15 +17,17 @@ from .._core.tracing import ATEN_ONLY, is_capturing
 from .._mask import Mask
 
 
-def _check_boundaries(name: str, cu_seqlens: Tensor) -> None:
+def _check_boundaries(name: str, cu_seqlens: Tensor) -> Iterator[Requirement]:
     boundaries = cu_seqlens.long()
-    refuse_any(boundaries[:1] != 0, cu_seqlens, f"{name} must start at 0")
-    refuse_any(boundaries < boundaries.cummax(0).values, cu_seqlens, f"{name} must be sorted")
+    yield Requirement(boundaries[:1] != 0, cu_seqlens, f"{name} must start at 0")
+    yield Requirement(boundaries < boundaries.cummax(0).values, cu_seqlens, f"{name} must be sorted")
 
 
-def _check_lengths(name: str, lengths: Tensor) -> None:
+def _check_lengths(name: str, lengths: Tensor) -> Iterator[Requirement]:
     signed = lengths.long()
-    refuse_any((signed < 0) | (signed > MAX_LENGTH), lengths, f"{name} must each be from 0 to {MAX_LENGTH}")
+    yield Requirement(
+        (signed < 0) | (signed > MAX_LENGTH), lengths, f"{name} must each be from 0 to {MAX_LENGTH}"
+    )
 
 
 _QUERY_IDS = Role("query_ids", (1, 2), "[Q] or [B, Q]", 2)

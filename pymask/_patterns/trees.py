@@ -1,5 +1,7 @@
 """Draft trees and shared prompts."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,13 +11,13 @@ from .._core.checks import MAX_OFFSET, integer
 from .._core.geometry import Geometry, as_column
 from .._core.operands import (
     Operand,
+    Requirement,
     Role,
     TensorLike,
     check_signed,
     is_array,
     operand,
     per_sample,
-    refuse_any,
 )
 from .._core.pattern import Pattern
 from .._core.primitives import Ancestor, Lowered
@@ -23,15 +25,19 @@ from .._core.rules import Cells, Rule, ancestor_jumps, read
 from .._mask import Mask
 
 
-def _check_parents(name: str, parents: Tensor) -> None:
-    check_signed(name, parents)
+def _check_parents(name: str, parents: Tensor) -> Iterator[Requirement]:
+    yield from check_signed(name, parents)
     signed = parents.long()
     nodes = torch.arange(parents.shape[-1], device=parents.device)
-    refuse_any((signed < -1) | (signed >= nodes), parents, f"{name} must each be an earlier node or -1")
+    yield Requirement(
+        (signed < -1) | (signed >= nodes), parents, f"{name} must each be an earlier node or -1"
+    )
 
 
-def _check_start(name: str, start: Tensor) -> None:
-    refuse_any((start.long() < 0) | (start.long() > MAX_OFFSET), start, f"{name} must be from 0 to 2**60")
+def _check_start(name: str, start: Tensor) -> Iterator[Requirement]:
+    yield Requirement(
+        (start.long() < 0) | (start.long() > MAX_OFFSET), start, f"{name} must be from 0 to 2**60"
+    )
 
 
 _START = per_sample("start", _check_start)
