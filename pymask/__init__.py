@@ -6,7 +6,7 @@ from ._api.functions import causal_mask, padding_mask
 from ._backends.extension import build_info
 from ._core.warnings import MaskWarning
 from ._mask import Mask
-from ._outputs.rows import Intervals
+from ._outputs.intervals import Intervals
 from ._outputs.varlen import Varlen
 from ._patterns.documents import documents, groups
 from ._patterns.functions.pattern import from_mask_mod

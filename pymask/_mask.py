@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._backends.binding import Device, GeometryArgs, Offset, bind, concrete_device
 from ._compat import teach_dynamo_to_invert
-from ._core.checks import MAX_PATTERNS, describe
+from ._core.checks import MAX_PATTERNS, block_sizes, describe
 from ._core.expression import AllOf, AnyOf, Branch, ByHead, Not, joined, leaves, map_leaves, negated
 from ._core.operands import POSITIONS, Operand, TensorLike, operand
 from ._core.optional import axes, flex_attention
@@ -20,7 +20,7 @@ from ._core.pattern import AtPositions, Formula, Pattern, map_operands, size_wit
 from ._core.shared_docs import with_shared_docs
 from ._core.tracing import has_values, mode_for
 from ._core.warnings import warn_at_caller
-from ._outputs import block_mask, dense, explanation, mha, pictures, rows, sdpa, varlen
+from ._outputs import block_mask, counts, dense, explanation, intervals, mha, pictures, sdpa, varlen
 
 
 class Mask:
@@ -181,7 +181,7 @@ class Mask:
             dense.check_out(out)
         beside = None if out is None else ("out", out)
         args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
-        request = bind(self._formula, args, beside=beside, batch_size=batch_size, warns=True)
+        request = bind(self._formula, args, beside=beside, batch_size=batch_size, warns=True, tile=(1, 1))
         return dense.to_dense(request, dtype, fill, unmask_empty_rows, batch_size, out)
 
     @with_shared_docs
@@ -246,7 +246,8 @@ class Mask:
             {errors}
         """
         args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
-        return block_mask.to_block_mask(bind(self._formula, args, warns=True), block_size, options)
+        tile = block_sizes("block_size", block_size)
+        return block_mask.to_block_mask(bind(self._formula, args, warns=True, tile=tile), tile, options)
 
     @with_shared_docs
     def to_mha(
@@ -278,7 +279,7 @@ class Mask:
             {errors}
         """
         args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
-        request = bind(self._formula, args, batch_size=batch_size, warns=True)
+        request = bind(self._formula, args, batch_size=batch_size, warns=True, tile=(1, 1))
         return mha.to_mha(request, num_heads, batch_size)
 
     @with_shared_docs
@@ -293,7 +294,7 @@ class Mask:
         kv_indices: TensorLike | None = None,
         device: Device = None,
         backend: str = "auto",
-    ) -> rows.Intervals:
+    ) -> intervals.Intervals:
         """Each row's runs of seen columns, without the dense mask. Sizing the result syncs a GPU.
 
         Args:
@@ -307,7 +308,7 @@ class Mask:
                 It also cannot be traced.
         """
         args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
-        return rows.to_intervals(bind(self._formula, args, warns=True))
+        return intervals.to_intervals(bind(self._formula, args, warns=True))
 
     @with_shared_docs
     def count(
@@ -334,7 +335,7 @@ class Mask:
             {errors}
         """
         args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
-        return rows.count(bind(self._formula, args, warns=True))
+        return counts.count(bind(self._formula, args, warns=True))
 
     def to_varlen(
         self, seq_len: int, *, batch_size: int | None = None, device: Device = None
@@ -417,7 +418,7 @@ class Mask:
             {errors}
         """
         args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
-        return pictures.draw(bind(self._formula, args), sample, head)
+        return pictures.draw(bind(self._formula, pictures.within_limit(args)), sample, head)
 
     @with_shared_docs
     def plot(
@@ -450,7 +451,7 @@ class Mask:
             ImportError: matplotlib, the `plot` extra, is not installed.
         """
         args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
-        return pictures.plot(bind(self._formula, args), sample, head, ax)
+        return pictures.plot(bind(self._formula, pictures.within_limit(args)), sample, head, ax)
 
 
 def _not_a_mask(other: object) -> TypeError:

@@ -12,6 +12,7 @@ from torch import Tensor
 import pymask
 
 from ._backends.binding import GeometryArgs, bind
+from ._core.checks import block_sizes
 from ._core.optional import flex_attention
 from ._outputs.block_mask import to_block_mask
 from ._outputs.scripts import load_mask_mod
@@ -54,13 +55,14 @@ def create_block_mask(
         TypeError, ValueError: An argument is wrong. An error in the function is passed on as it is.
     """
     mask = _mask(mask_mod, B, H)
-    request = bind(mask._formula, GeometryArgs(Q_LEN, KV_LEN, q_offset=0, device=_device(device)))
+    tile = block_sizes("block_size", BLOCK_SIZE)
+    request = bind(mask._formula, GeometryArgs(Q_LEN, KV_LEN, q_offset=0, device=_device(device)), tile=tile)
     options = {
         "separate_full_blocks": separate_full_blocks,
         "compute_dq_write_order": compute_dq_write_order,
         "dq_kv_order": dq_kv_order,
     }
-    return to_block_mask(request, BLOCK_SIZE, options, mask_mod)
+    return to_block_mask(request, tile, options, mask_mod)
 
 
 def create_mask(

@@ -15,7 +15,7 @@ from .._backends.request import Request
 from .._core.geometry import CPU
 from .._core.tracing import statically_known_true
 from .._outputs.block_mask import BLOCK_SIZE, to_block_mask
-from .._outputs.rows import count
+from .._outputs.counts import count
 from .choice import MAX_GRID_SIZE, UnsupportedError
 from .dense import Result
 from .scoring import ScoreOptions, with_sinks
@@ -40,7 +40,7 @@ def mask_for(request: Request, heads: int) -> FlexMask:
     """Builds the BlockMask for a query with `heads` heads."""
     from torch.nn.attention.flex_attention import BlockMask
 
-    geometry, mask = request.geometry, to_block_mask(request, BLOCK_SIZE)
+    geometry, mask = request.geometry, to_block_mask(request)
     empty_rows = (count(request) == 0)[..., None] if geometry.device == CPU else None
     script, tables = cast(Any, mask.mask_mod).args
     if geometry.heads == 1 or geometry.heads == heads:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._backends.request import Request
 from .._core.checks import MAX_LENGTH
 from .._core.expression import factors
-from .._outputs.rows import count as count_keys
+from .._outputs.counts import count as count_keys
 from .._outputs.varlen import varlen_of, varlen_terms
 from .choice import MAX_GRID_SIZE, MaskKind, UnsupportedError
 from .dense import Result, has_cuda_flash

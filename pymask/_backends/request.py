@@ -117,9 +117,11 @@ class Request:
 
         if isinstance(self.source, Program) or not self.geometry.has_kernels:
             return self
-        return Request(
-            self.source, self.geometry, self.backend, lowering=map_leaves(self.lowered(), numbered)
-        )
+        return self.with_lowering(map_leaves(self.lowered(), numbered))
+
+    def with_lowering(self, lowering: Lowered) -> "Request":
+        """Other tests on the same geometry. The reference backend would ignore them."""
+        return Request(self.source, self.geometry, self.backend, lowering=lowering)
 
     def operands(self) -> list[Operand]:
         axes = self.geometry.rows, self.geometry.columns

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._backends.request import Request
 from .._compat import add_write_order
-from .._core.checks import block_sizes, flag
+from .._core.checks import ceil_div, flag, output_size
 from .._core.opcodes import FULL, PARTIAL
 from .._core.optional import flex_attention
 from .mask_mod import mask_mod_for
@@ -21,16 +21,19 @@ _OPTIONS = {"separate_full_blocks": True, "compute_dq_write_order": False, "dq_k
 
 def to_block_mask(
     request: Request,
-    block_size: object,
+    block_size: tuple[int, int] = (BLOCK_SIZE, BLOCK_SIZE),
     options: dict[str, Any] | None = None,
     mask_mod: Callable[..., Tensor] | None = None,
 ) -> "flex_attention.BlockMask":
     from torch.nn.attention.flex_attention import BlockMask
 
-    rows, columns = block_sizes("block_size", block_size)
+    rows, columns = block_size
     chosen = _checked(options) if options else _OPTIONS
     batch, heads, q_len, kv_len = request.geometry.shape()
+    output_size(batch, heads, ceil_div(q_len, rows), ceil_div(kv_len, columns))
     request = request.with_numbered_documents()
+    if mask_mod is None:
+        mask_mod, request = mask_mod_for(request, rows, columns)
     states = tile_states(request, rows, columns).flatten(0, 1)
     if not chosen["separate_full_blocks"]:
         states = torch.where(states == FULL, PARTIAL, states)
@@ -43,8 +46,6 @@ def to_block_mask(
             each.unflatten(0, (batch, heads)) for each in request.backend.block_lists(*lines)
         )
         tables += [counts, indices, *(full if chosen["separate_full_blocks"] else (None, None))]
-    if mask_mod is None:
-        mask_mod = mask_mod_for(request, rows, columns)
     arguments: list[Any] = [(q_len, kv_len), *tables, (rows, columns), mask_mod]
     block_mask = BlockMask(*arguments)
     if chosen["compute_dq_write_order"]:

@@ -14,7 +14,7 @@ from .._backends import native
 from .._backends.request import Request
 from .._core import primitives as p
 from .._core.checks import INT64_MAX, INT64_MIN
-from .._core.expression import AllOf, Branch, ByHead, Not
+from .._core.expression import AllOf, Branch, ByHead, Not, map_leaves
 from .._core.geometry import Axis, as_column, as_rows
 from .._core.opcodes import LISTED
 from .._core.primitives import Lowered, Primitive, Source
@@ -24,9 +24,17 @@ from .mask_mod_lookups import LookupWriter
 from .scripts import B_IDX, H_IDX, KV_IDX, Q_IDX
 
 
-def mask_mod_for(request: Request, block_rows: int, block_columns: int) -> Callable[..., Tensor]:
+def mask_mod_for(
+    request: Request, block_rows: int, block_columns: int
+) -> tuple[Callable[..., Tensor], Request]:
+    """The mask_mod, and the same request with its tables, which are quicker to read than long lists."""
     writer = _Writer(request, block_rows, block_columns)
-    return writer.script.finish(writer.node(request.lowered()))
+    mask_mod = writer.script.finish(writer.node(request.lowered()))
+    if writer.tables:
+        request = request.with_lowering(
+            map_leaves(request.lowered(), lambda test: writer.tables.get(test, test))
+        )
+    return mask_mod, request
 
 
 def _is_causal(node: Lowered) -> bool:

@@ -4,19 +4,23 @@ Each further lookup spills registers, and so does a flag that is not int32. A lo
 must give a byte, since anything wider is prefetched into shared memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.request import Request
+from .._backends import native
+from .._backends.request import Request, Shape
 from .._core import primitives as p
 from .._core.checks import ceil_div
 from .._core.geometry import Axis, as_column
-from .._core.opcodes import LISTED
+from .._core.opcodes import LISTED, SHIFTED
+from .._core.operands import KV_OFFSET, Operand
 from .._core.primitives import Source
-from .._core.tracing import statically_known_true
+from .._core.tracing import EAGER, statically_known_true
+from .dense import write
 from .scripts import ALIGNMENT, B_IDX, H_IDX, KV_IDX, Q_IDX, ScriptBuilder
 
 _MAX_UNROLLED_RANGES = 8  # up to this many ranges are compared one by one
@@ -37,6 +41,7 @@ class LookupWriter:
         self.rows, self.columns, self.device = self.geometry.rows, self.geometry.columns, self.geometry.device
         self.script = ScriptBuilder(self.geometry.mode, self.device)
         self.emit, self.scalar = self.script.emit, self.script.scalar
+        self.tables: dict[p.Primitive, p.Table] = {}  # lists of ranges that now have a table
         self.blocks = {Q_IDX: min(block_rows, _MAX_PADDING), KV_IDX: min(block_columns, _MAX_PADDING)}
         # Indices are int32 in the kernels, and adding a bound to one must not overflow.
         is_long = statically_known_true(self.rows.length > 2**29) or statically_known_true(
@@ -144,11 +149,18 @@ class LookupWriter:
         return self.script.number(self.scalar(size))
 
     def byte_at(self, entries: Tensor, row: int, column: int) -> int:
-        """`entries[b, h, row, column] != 0`. Kernels read whole blocks, so it has room for one more."""
-        samples, heads, rows, columns = entries.shape
-        vectors = ceil_div(columns, ALIGNMENT)
-        aligned = F.pad(entries.to(torch.uint8), (0, vectors * ALIGNMENT - columns)).flatten()
-        spare = self.blocks[Q_IDX] * vectors * ALIGNMENT + self.blocks[KV_IDX]
+        """`entries[b, h, row, column] != 0`, from a copy."""
+        aligned = F.pad(entries.to(torch.uint8), (0, -entries.shape[3] % ALIGNMENT))
+        read = self.script.reader(aligned.flatten()[None, None], spare=self.one_block_of(aligned.shape[3]))
+        return self.byte_of(read, aligned.shape, row, column)
+
+    def one_block_of(self, pitch: int) -> int:
+        """The bytes that a table needs past its end, since kernels read whole blocks."""
+        return self.blocks[Q_IDX] * pitch + self.blocks[KV_IDX]
+
+    def byte_of(self, read: Callable[[int], int], shape: Sequence[int], row: int, column: int) -> int:
+        """Tests a byte of a flat `[B, H, rows, columns]`, whose columns are a multiple of ALIGNMENT."""
+        samples, heads, rows, vectors = *shape[:3], shape[3] // ALIGNMENT
         start = self.emit("mul", row, self.script.number(self.scalar(vectors)))
         for index, count, pitch in ((B_IDX, samples, heads * rows * vectors), (H_IDX, heads, rows * vectors)):
             if count > 1:
@@ -156,23 +168,27 @@ class LookupWriter:
                     "add", start, self.emit("mul", index, self.script.number(self.scalar(pitch)))
                 )
         index = self.emit("add", self.emit("mul", start, self.script.constant(ALIGNMENT)), column)
-        byte = self.script.reader(aligned[None, None], spare=spare)(index)
-        return self.emit("ne", byte, self.script.constant(0))
+        return self.emit("ne", read(index), self.script.constant(0))
 
     def ranges(self, test: p.Ranges | p.Selection) -> int:
         """Tests the key against a list of ranges, by comparing each, by a table or by a search."""
         if isinstance(test, p.Ranges):
-            low, high = torch.broadcast_tensors(test.low.long(), test.high.long())
-            query_block = key_block = 1
+            (low, high), query_block, key_block = torch.broadcast_tensors(test.low, test.high), 1, 1
         else:
-            high, query_block, key_block = test.entries.long(), test.query_block, test.key_block
-            low = high.clamp(min=0)
+            low, high, query_block, key_block = test.entries, test.entries, test.query_block, test.key_block
         key, count = test.key, low.shape[3]
-        if count > _MAX_UNROLLED_RANGES and key.is_position() and self.columns.placing != LISTED:
-            blocks = ceil_div(self.columns.length, key_block) + 1
+        is_counted = key.is_position() and self.columns.placing != LISTED
+        if count > _MAX_UNROLLED_RANGES and is_counted and self.geometry.has_kernels:
+            blocks = ALIGNMENT * ceil_div(ceil_div(self.columns.length, key_block) + 1, ALIGNMENT)
             samples = low.shape[0] if self.columns.places is None else self.geometry.batch
-            if samples * low.shape[1] * low.shape[2] * blocks <= _SMALL_TABLE + low.numel() * low.itemsize:
-                return self.tabulated(low, high, query_block, key_block, blocks)
+            if (
+                samples * low.shape[1] * low.shape[2] * blocks
+                <= _SMALL_TABLE + low.numel() * torch.int64.itemsize
+            ):
+                return self.tabulated(
+                    test, (samples, low.shape[1], low.shape[2], blocks), query_block, key_block
+                )
+        low, high = low.long().clamp(min=0) if isinstance(test, p.Selection) else low.long(), high.long()
         entry = torch.arange(self.rows.length, device=self.device) // query_block
         if isinstance(test, p.Selection):
             key = p.at_index((key.read(self.columns, self.device)[0] // key_block).clamp(min=-1))
@@ -193,23 +209,27 @@ class LookupWriter:
             ]
         return self.joined("or_", tests)
 
-    def tabulated(self, low: Tensor, high: Tensor, query_block: int, key_block: int, blocks: int) -> int:
-        """Marks the ranges in a table of `blocks` columns, from the block of the first key on."""
-        first = self.first(self.columns)
-        first_block = first // key_block if first.dim() == 0 else (first // key_block)[:, :, None, None]
-        begin = (low.clamp(-(2**62), 2**62) - first_block).clamp(0, blocks)
-        end = torch.maximum((high.clamp(-(2**62), 2**62) - first_block + 1).clamp(max=blocks), begin)
-        ones = torch.ones_like(begin, dtype=torch.int32)
-        steps = (
-            ones.new_zeros(*begin.shape[:3], blocks + 1)
-            .scatter_add_(3, begin, ones)
-            .scatter_add_(3, end, -ones)
-        )
+    def tabulated(self, test: p.Ranges | p.Selection, shape: Shape, query_block: int, key_block: int) -> int:
+        """Has the dense kernel mark the ranges in a table of blocks, from the block of the first key on."""
+        samples, heads, rows, blocks = shape
+        first, columns = self.first(self.columns), Axis(blocks, self.columns.offset // key_block)
+        if self.columns.places is not None:
+            columns = Axis(blocks, 0, SHIFTED, Operand(KV_OFFSET, first.flatten() // key_block))
+        geometry = replace(self.geometry, batch=samples, heads=heads, rows=Axis(rows, 0), columns=columns)
+        in_blocks = p.Selection(test.query, test.key, test.entries) if isinstance(test, p.Selection) else test
+        request = Request(self.request.source, geometry, native, lowering=in_blocks)
+        row = self.divided(Q_IDX, query_block)
         column = (
             KV_IDX if statically_known_true(key_block == 1) else self.past_chunk(KV_IDX, first, key_block)
         )
-        is_covered = steps.cumsum_(3)[..., :blocks] != 0
-        return self.byte_at(is_covered, self.divided(Q_IDX, query_block), self.divided(column, key_block))
+        column = self.divided(column, key_block)
+        if self.geometry.mode is not EAGER:
+            return self.byte_at(write(request, shape), row, column)
+        table, read = self.script.reserve(shape, self.one_block_of(blocks))
+        write(request, shape, out=table)
+        if self.columns.places is None and self.columns.offset % key_block == 0:
+            self.tables[test] = p.Table(p.INDEX, p.INDEX, table, query_block, key_block)
+        return self.byte_of(read, shape, row, column)
 
     def searched(self, low: Tensor, high: Tensor, entry: Tensor, key: Source) -> int:
         """Searches for the last range that starts by the key. It carries the farthest end so far."""

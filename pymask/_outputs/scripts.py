@@ -9,6 +9,7 @@ names earlier values by number: "add 2 4". "int N" is a constant, "at T V" reads
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends import ops
+from .._backends import cpu_allocator, ops
 from .._compat import mark_static, teach_block_masks_to_move
 from .._core.checks import ceil_div
 from .._core.geometry import CPU
@@ -103,6 +104,15 @@ def _moved(mask_mod: Any, device: Any) -> Any:
     )
 
 
+def _rounded(count: int, least: int) -> int:
+    """A table's size. It is one of a few, so that new lengths seldom compile anew."""
+    size = least
+    while size < count:
+        # The spare eighth lets a power of two of entries fit, with their padding.
+        size = 8 * size if size < 2**18 else max(2 * size, 2**21 + 2**18)
+    return size
+
+
 class ScriptBuilder:
     """Writes a script. Each method adds lines, and returns the number of the value that they give."""
 
@@ -150,6 +160,14 @@ class ScriptBuilder:
                 start = offset if start is None else self.emit("add", start, offset)
         return lambda index: self.emit("at", held, index if start is None else self.emit("add", start, index))
 
+    def reserve(self, shape: tuple[int, ...], spare: int) -> tuple[Tensor, Callable[[int], int]]:
+        """In eager code, a bool table for the caller to fill, and a function that reads it flat."""
+        count, held = math.prod(shape), len(self._tables)
+        flat = cpu_allocator.empty((_rounded(count + spare, _LEAST_ENTRIES),), torch.uint8, self._device)
+        flat[count:] = 0
+        self._tables.append(flat)
+        return flat[:count].view(torch.bool).view(shape), lambda index: self.emit("at", held, index)
+
     def call(self, function: Callable[..., Tensor], *values: int) -> int:
         self._tables.append(function)
         return self.emit("call", len(self._tables) - 1, *values)
@@ -161,16 +179,11 @@ class ScriptBuilder:
         return functools.partial(run_script, script, tuple(self._tables))
 
     def _hold(self, table: Tensor, dtype: torch.dtype, least: int, pitch: int, spare: int = 0) -> int:
-        """Copies `[B, H, N]` flat, with `pitch` entries for each plane.
-
-        The copy has one of a few sizes, so that new lengths seldom compile anew.
-        """
+        """Copies `[B, H, N]` flat, with `pitch` entries for each plane."""
         samples, heads, length = table.shape
         if self._is_eager:
-            size, count = least, samples * heads * pitch
-            while size < count + spare:
-                size *= 8 if size < 2**21 else 2
-            flat = table.new_zeros(size, dtype=dtype)
+            count = samples * heads * pitch
+            flat = table.new_zeros(_rounded(count + spare, least), dtype=dtype)
             flat[:count].view(samples, heads, pitch)[..., :length].copy_(table)
         else:
             flat = F.pad(F.pad(table.to(dtype), (0, pitch - length)).flatten(), (0, spare))

@@ -18,9 +18,9 @@ from .._core.operands import POSITIONS, Operand, TensorLike, operand
 from .._core.pattern import Formula, Pattern
 from .._core.tracing import has_values, mode_for
 from .._mask import Mask
-from .._outputs.block_mask import BLOCK_SIZE, to_block_mask
+from .._outputs.block_mask import to_block_mask
+from .._outputs.counts import count
 from .._outputs.dense import write
-from .._outputs.rows import count
 from .._patterns.padding import Padding, Prefix
 from .._patterns.periodic import Chunked
 from .._patterns.tables import FromDense
@@ -219,7 +219,7 @@ def _on_keys(pattern: Pattern, tokens: int, first: int, length: int) -> Formula:
 def _in_form(request: Request, implementation: str, batch: int, dtype: torch.dtype) -> Any:
     geometry = request.geometry
     if implementation == "flex_attention":
-        return to_block_mask(replace(request, geometry=replace(geometry, batch=batch)), BLOCK_SIZE)
+        return to_block_mask(replace(request, geometry=replace(geometry, batch=batch)))
     if implementation == "pymask" and geometry.has_values() and new_wrapper_tensor is not None:
         return DeferredMask(MaskState(request, batch, dtype))
     built = write(request, geometry.shape(), dtype if implementation == "eager" else torch.bool)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._compat import new_wrapper_tensor
 from .._core.checks import FLOATS
 from .._core.tracing import ATEN_ONLY, has_values, mode_for
-from .._outputs.block_mask import BLOCK_SIZE, to_block_mask
+from .._outputs.block_mask import to_block_mask
 from .._outputs.dense import write
 from .._patterns.functions.sides import KEY, QUERY
 from ._args import ParsedArgs, parse_args
@@ -53,9 +53,7 @@ class MaskBuilders:
             beyond = given["attention_mask"].all().expand(parsed.batch, missing)
             parsed = replace(parsed, valid=torch.cat([parsed.valid, beyond], dim=1))
         request = parsed.request()
-        return to_block_mask(
-            replace(request, geometry=replace(request.geometry, batch=parsed.batch)), BLOCK_SIZE
-        )
+        return to_block_mask(replace(request, geometry=replace(request.geometry, batch=parsed.batch)))
 
     def deferred(self, *positional: Any, **given: Any) -> Any:
         """For `attn_implementation="pymask"`: eager's mask, never skipped, and not built until read."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import NATIVE_KINDS, TABLES, random_case, rows_of, seeds
+from cases import NATIVE_KINDS, TABLES, assert_same_blocks, random_case, rows_of, seeds
 from hypothesis import given, settings
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
@@ -154,6 +154,19 @@ def test_long_lists_that_are_searched(monkeypatch, rng):
     assert torch.equal(
         create_mask(case.mask.to_block_mask(**case.geometry).mask_mod, *dense.shape, "cpu"), dense
     )
+
+
+@pytest.mark.parametrize("block", [1, (3, 4)])
+@pytest.mark.parametrize("kv_offset", [0, 8, -5, [4, -7]])
+def test_long_lists_that_become_tables(device, block, kv_offset):
+    """Where the keys start on a block's edge, the tiles' states come from that table too."""
+    rows = 30 if block == 1 else 10
+    mask = pm.selected(torch.randint(-2, 50, (2, 3, rows, 12), device=device), block_size=block)
+    geometry = {"q_len": 30, "kv_len": 47, "kv_offset": kv_offset}
+    for each in (mask & pm.causal(), ~mask):
+        dense, actual = each.to_dense(**geometry), each.to_block_mask(**geometry, block_size=4)
+        assert_same_blocks(each, **geometry, block_size=4)
+        assert torch.equal(create_mask(actual.mask_mod, *dense.shape, device), dense)
 
 
 def test_long_lists_take_memory_that_is_linear_in_the_length():

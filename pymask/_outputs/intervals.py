@@ -1,4 +1,4 @@
-"""What each row sees, as a count or as intervals. Neither builds the dense mask."""
+"""The runs of keys that each row sees, without the dense mask."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .._backends.request import Request
-from .._core.checks import output_size
-from .._core.tracing import statically_known_true
+from .._core.checks import MAX_CELLS, ceil_div, output_size
+from .._core.geometry import Origin
+from .dense import write
 
 
 class Intervals(NamedTuple):
@@ -18,14 +19,6 @@ class Intervals(NamedTuple):
 
     start: Tensor
     end: Tensor
-
-
-def count(request: Request) -> Tensor:
-    batch, heads, rows, columns = request.geometry.shape()
-    output_size(batch, heads, rows, 1)
-    if statically_known_true(batch * heads * rows * columns == 0):
-        return torch.zeros(batch, heads, rows, dtype=torch.int64, device=request.geometry.device)
-    return request.backend.row_runs(request.with_numbered_documents(), 0)[0]
 
 
 def to_intervals(request: Request) -> Intervals:
@@ -41,6 +34,11 @@ def to_intervals(request: Request) -> Intervals:
         )
         return Intervals(starts, starts.clone())
     request = request.with_numbered_documents()
+    if batch * heads * rows * ceil_div(columns, 2) > MAX_CELLS:
+        # Counting the runs of every row could take hours, and a few rows nearly always show too many.
+        for row in (rows - 1, rows // 2, 0):
+            seen = write(request, (1, 1, 1, columns), origin=Origin(row=row)).flatten()
+            output_size(batch, heads, rows, int(seen[0]) + int((seen[1:] > seen[:-1]).count_nonzero()))
     _, runs, starts, ends = request.backend.row_runs(request, 1)
     most = int(runs.max())
     if most > 1:

@@ -1,4 +1,4 @@
-"""count, to_intervals and to_mha."""
+"""to_intervals, and count and to_mha beside it."""
 
 import itertools
 
