@@ -7,7 +7,7 @@ import sys
 import torch
 import transformers
 
-from . import attention, attention_edges, blocks, dense, functions, gpu_methods, models, shapes
+from . import attention, attention_edges, blocks, dense, dense_edges, functions, gpu_methods, models, shapes
 from .report import Report
 
 SUITES = {
@@ -15,7 +15,7 @@ SUITES = {
     for suite in (
         *(dense.prefill, dense.decode, dense.patterns, dense.memory, blocks.block_masks),
         *(functions.gym_long, functions.gym_short, functions.unsplit, functions.mask_mods),
-        *(shapes.dense_shapes, shapes.growth, shapes.cliffs),
+        *(shapes.dense_shapes, shapes.growth, shapes.cliffs, *dense_edges.SUITES),
         *(attention.sparse, attention.overhead, attention.scaling, *attention_edges.SUITES),
         *(gpu_methods.thresholds, gpu_methods.by_hand),
         *(models.mistral, models.without_sdpa, models.pretrained),
@@ -41,13 +41,13 @@ def main() -> int:
         parser.error(f"no such suite: {', '.join(unknown)}")
     torch.set_num_threads(2)
     torch.manual_seed(0)
-    # The targets were set for torch's default, under which only pymask's outputs get huge pages.
+    # The targets were set for torch's default, under which only pymask's outputs get huge pages and warm memory.
     has_huge_pages = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
     report = Report(arguments.device, has_targets=not has_huge_pages, shrink=arguments.shrink)
     hardware = torch.cuda.get_device_name(report.device) if report.device.type == "cuda" else "CPU, 2 threads"
     print(f"{hardware}; torch {torch.__version__}; transformers {transformers.__version__}")
     if has_huge_pages:
-        print("Every contender gets huge pages.")
+        print("Every contender gets huge pages and warm memory.")
     for name in arguments.suites or SUITES:
         report.run(SUITES[name], arguments.runs)
     report.summary()

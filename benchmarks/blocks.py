@@ -51,7 +51,7 @@ def block_masks(report: Report) -> None:
     report.row(
         "32k tokens, window 1024, documents", duration(own), "compiled `create_block_mask`", duration(rival)
     )
-    report.goal("BlockMask at 32k against compiled `create_block_mask`", rival / own, least=100)
+    report.goal("BlockMask at 32k against compiled `create_block_mask`", rival / own, least=200)
 
     for name, length in (("128k", 2**17), ("1M", 2**20)):
         ids = document_ids(length, device)
