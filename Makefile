@@ -16,10 +16,11 @@ SANITIZED_TESTS := tests/csrc/test_kernels.py tests/csrc/test_kernel_edges.py te
 	tests/csrc/test_fuzz.py
 
 .PHONY: demo test sanitize fuzz plant-faults mutate test-transformers sweep lint machine-code bench \
-	bench-huge-pages gallery wheel wheel-check test-release-ptx gpu-check gpu-rehearsal test-mock-gpu \
+	bench-warm-memory bench-huge-pages gallery wheel wheel-check test-release-ptx gpu-check gpu-rehearsal test-mock-gpu \
 	test-flex-gpus test-quick format
 
-demo: $(VENV)/.built
+demo:
+	@$(MAKE) -s -q $(VENV)/.built || $(MAKE) --no-print-directory $(VENV)/.built-for-demo
 	$(BIN)/python -m pymask
 
 # The workers share their cores, which threads that spin while they wait would waste.
@@ -75,8 +76,9 @@ machine-code: $(READY)
 bench: $(READY)
 	$(RUN) python -m benchmarks $(ARGS)
 
-bench-huge-pages: $(READY)
-	$(RUN) THP_MEM_ALLOC_ENABLE=1 python -m benchmarks prefill $(ARGS)
+# Gives the rivals what pymask gives itself: huge pages, and freed memory that malloc keeps.
+bench-warm-memory bench-huge-pages: $(READY)
+	$(RUN) THP_MEM_ALLOC_ENABLE=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=68719476736 python -m benchmarks prefill $(ARGS)
 
 gallery: $(READY)
 	$(BIN)/python tools/gallery.py docs/gallery.png
@@ -119,4 +121,11 @@ $(VENV)/.installed: $(VENV)/.created requirements-dev.txt
 
 $(VENV)/.built: $(VENV)/.created $(NATIVE)
 	$(RUN) pip install -q --no-build-isolation --no-deps -e .
+	touch $@
+
+# Each GPU architecture takes most of a minute to compile, so this builds only for the GPUs present.
+$(VENV)/.built-for-demo: GPUS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x '[0-9.]*' | sort -u)
+$(VENV)/.built-for-demo: $(VENV)/.created $(NATIVE)
+	rm -f $(VENV)/.built
+	$(RUN) $(if $(GPUS),TORCH_CUDA_ARCH_LIST="$(GPUS)",PYMASK_BUILD_CUDA=0) pip install -q --no-build-isolation --no-deps -e .
 	touch $@
