@@ -41,7 +41,7 @@ def main() -> int:
         parser.error(f"no such suite: {', '.join(unknown)}")
     torch.set_num_threads(2)
     torch.manual_seed(0)
-    # The targets were set for torch's default, under which only pymask's outputs get huge pages and warm memory.
+    # The targets were set for torch's default, under which only pymask gets huge pages and warm memory.
     has_huge_pages = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
     report = Report(arguments.device, has_targets=not has_huge_pages, shrink=arguments.shrink)
     hardware = torch.cuda.get_device_name(report.device) if report.device.type == "cuda" else "CPU, 2 threads"

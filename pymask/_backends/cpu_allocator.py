@@ -1,7 +1,8 @@
 """A caching allocator for large CPU outputs. Faulting new pages in takes far longer than writing a mask.
 
 It holds on to the storages of recent outputs, and reuses one that nothing else holds. They are torch's own,
-since a storage over any other memory cannot be resized.
+since a storage over any other memory cannot be resized. And the size must match, since safetensors refuses a
+tensor that does not cover its storage.
 """
 
 import contextlib
@@ -49,18 +50,16 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     size = math.prod(shape) * dtype.itemsize
     if size < _MIN_BYTES or device != CPU or storage_use_count is None:
         return torch.empty(*shape, dtype=dtype, device=device)
-    # Eight sizes for each power of two let a batch of about the same length use the same block.
-    rounded, limit = size + -size % (1 << size.bit_length() - 4), _limit()
-    block = _claim(rounded if rounded <= limit else None)
-    if rounded > limit:
+    limit = _limit()
+    block = _claim(size if size <= limit else None)
+    if size > limit:
         return torch.empty(*shape, dtype=dtype, device=device)
-    block = block or _Block(rounded)
-    whole = torch.empty(0, dtype=dtype, device=CPU).set_(block.storage)
-    whole[size // dtype.itemsize :].zero_()  # torch.save writes all of a storage
+    block = block or _Block(size)
+    tensor = torch.empty(0, dtype=dtype, device=CPU).set_(block.storage).resize_(shape)
     _blocks.append(block)
     while sum(each.size for each in _blocks.copy()) > limit:
         del _blocks[:1]
-    return whole.resize_(shape)
+    return tensor
 
 
 def _limit() -> int:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import pymask as pm
 from pymask._backends import cpu_allocator
 
-SIDE, MIB = 3000, 2**20
+SIDE = 3000
 
 
 @pytest.fixture(autouse=True)
@@ -32,11 +32,11 @@ def is_window(mask, size=100):
 def test_a_freed_output_serves_the_next(blocks):
     pm.full().to_dense(SIDE)
     (block,) = blocks
-    mask = window(side=SIDE - 7)
+    mask = window()
     assert (mask.data_ptr(), blocks) == (block.storage.data_ptr(), [block])
     assert is_window(mask)
     assert mask._base is None
-    assert not torch.empty(0, dtype=torch.bool).set_(block.storage)[mask.numel() :].any()
+    assert mask.untyped_storage().nbytes() == mask.nbytes
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_free_blocks_of_other_sizes_do_not_pile_up(blocks):
 def test_what_is_kept_is_bounded(blocks, monkeypatch, setting, count):
     monkeypatch.setenv("PYMASK_CPU_CACHE_MIB", setting)
     _masks = [window() for _ in range(5)]
-    assert [block.size for block in blocks] == [9 * MIB] * count
+    assert [block.size for block in blocks] == [SIDE**2] * count
 
 
 def test_switching_it_off_frees_what_was_kept(blocks, monkeypatch):
