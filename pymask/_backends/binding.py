@@ -66,7 +66,7 @@ def bind(
         trusted: Whether the caller has its own rules for short tensors and odd values.
         warns: Whether a likely mistake raises a MaskWarning.
         tile: The rows and columns that one element of the output stands for. With it, an output that
-            is too large is refused before a mask function is split, which takes memory for each token.
+            is too large is refused before any value is read or any mask function is split.
     """
     rows, columns = _axes(args)
     operands: list[Operand] = []
@@ -90,6 +90,7 @@ def bind(
     backend: Backend = native if extension.uses_native(args.backend, device, mode) else reference
     geometry = Geometry(batch, heads, rows, columns, device, mode, has_kernels=backend is native)
 
+    _check_size(geometry, tile)
     if not trusted and has_values(mode):
         for held in operands:
             _check_values(held, scan_natively=backend is native and mode is EAGER)
@@ -105,13 +106,17 @@ def bind(
             for pattern in sized:
                 if message := pattern.warning(geometry, known_batch if batch == 1 else batch):
                     warn_at_caller(message)
-        if tile is not None:
-            tiles = ceil_div(rows.length, tile[0]), ceil_div(columns.length, tile[1])
-            output_size(geometry.batch, geometry.heads, *tiles)
+        _check_size(geometry, tile)
     request = Request(formula, geometry, backend)
     if must_move:
         request = request.with_operands(lambda held: held.to(device))
     return _fall_back_if_opaque(request) if sized and backend is native else request
+
+
+def _check_size(geometry: Geometry, tile: tuple[int, int] | None) -> None:
+    if tile is not None:
+        batch, heads, rows, columns = geometry.shape()
+        output_size(batch, heads, ceil_div(rows, tile[0]), ceil_div(columns, tile[1]))
 
 
 def _common_planes(operands: list[Operand], heads: int) -> tuple[int, int]:

@@ -16,6 +16,7 @@ class OnlySmallTensors(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         assert op.namespace != "pymask" or op is torch.ops.pymask.dense.default, op
         assert op.overloadpacket is not torch.ops.aten.arange or max(args) <= 2**22
+        assert all(each.numel() <= 2**22 for each in args if torch.is_tensor(each))
         return op(*args, **kwargs or {})
 
 
@@ -27,6 +28,7 @@ class OnlySmallTensors(TorchDispatchMode):
         lambda: pm.from_mask_mod(by_chunk).to_block_mask(2**26, block_size=1),
         lambda: pm.from_mask_mod(by_chunk).to_mha(2**26, num_heads=1),
         lambda: pm.causal().to_block_mask(2**31 - 1),
+        lambda: pm.padding(torch.ones(1).expand(2**14, 2**20)).to_dense(2**20),
         lambda: pm.causal().draw(2**31 - 1),
         lambda: pm.from_mask_mod(by_chunk).plot(1, 2**31 - 1, q_offset=0),
         lambda: pm.dilated(2).to_intervals(2**21),
