@@ -104,19 +104,20 @@ def _attend_with_bias(
     if scoring.slopes is not None and distance is not None:
         bias = biases.with_alibi(bias.to(distance.dtype), scoring.slopes, distance)
     scores, _ = biased_scores(query, key, bias, scoring)
-    empty_lse = None
+    logits = None
     if scoring.sinks is not None:  # a sink is one more key, which every row sees and which has no value
-        empty_lse, most = scoring.sinks.to(scores.dtype)[:, None], torch.finfo(scores.dtype).max
-        scores = torch.cat([scores, empty_lse.clamp(-most, most)[..., None].expand(*scores.shape[:3], 1)], 3)
+        logits, most = scoring.sinks.to(scores.dtype)[:, None], torch.finfo(scores.dtype).max
+        scores = torch.cat([scores, logits.clamp(-most, most)[..., None].expand(*scores.shape[:3], 1)], 3)
     weights = scores.softmax(3).narrow(3, 0, key.shape[2])
     if scoring.dropout_p:
         weights = F.dropout(weights, scoring.dropout_p)
     output = torch.where(is_empty, 0, weighted(weights, value)).to(query.dtype)
     if not scoring.wants_lse:
         return output, None
-    return output, torch.where(
-        is_empty.squeeze(3), float("-inf") if empty_lse is None else empty_lse, scores.logsumexp(3)
-    )
+    lse, is_empty = scores.logsumexp(3), is_empty.squeeze(3)
+    if logits is None:
+        return output, lse.masked_fill(is_empty, float("-inf"))
+    return output, torch.where(is_empty | logits.isposinf(), logits, lse)
 
 
 def uses_sdpa(query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> bool:

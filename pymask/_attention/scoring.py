@@ -101,4 +101,5 @@ def with_sinks(
     finite = lse.masked_fill(is_empty, 0)
     share = torch.sigmoid(finite - logits)[..., None]
     scaled = output.mul_(share) if in_place else (output * share).to(output.dtype)
-    return scaled, torch.where(is_empty, logits, torch.logaddexp(finite, logits))
+    summed = torch.logaddexp(finite, logits.clamp(max=torch.finfo(lse.dtype).max))
+    return scaled, torch.where(is_empty | logits.isposinf(), logits, summed)

@@ -72,7 +72,8 @@ class TiledAttention:
         if sinks is None:
             return gradients
         delta = (grad_output.to(lse.dtype) * output).sum(3)
-        shares = (sinks.to(lse.dtype)[:, None] - saved.lse).exp()
+        logits = sinks.to(lse.dtype)[:, None]
+        shares = (logits - saved.lse).masked_fill(logits.isposinf(), 0).exp()
         grad_sinks = (shares * (-delta if grad_lse is None else grad_lse - delta)).sum((0, 2))
         return gradients._replace(sinks=grad_sinks.to(sinks.dtype))
 

@@ -217,3 +217,19 @@ def test_shared_keys_reach_a_fused_kernel(device, method, key_shape):
         assert_same_with_gradients(
             actual, reference(query, key, key, mask.to_dense(90, device=device)), [], 1e-2
         )
+
+
+@pytest.mark.parametrize("method", ["dense", "tiles"])
+def test_an_infinite_sink_takes_all_the_weight(device, method):
+    tensors = torch.randn(3, 1, 2, 4, 8, device=device, requires_grad=True)
+    sinks = torch.tensor([torch.inf, -torch.inf], device=device, requires_grad=True)
+    mask = pm.sliding_window(2) & pm.padding([0, 1, 1, 1])
+    output, lse = pm.attention(*tensors, mask, sink_logits=sinks, return_lse=True, method=method)
+    assert not output[0, 0].any()
+    assert lse[0, 0].isposinf().all()
+    assert lse[0, 1].isneginf().tolist() == [True, False, False, False]
+    torch.testing.assert_close(output[0, 1], pm.attention(*tensors, mask)[0, 1])
+    of_tensors, of_sinks = torch.autograd.grad(output.sum() + lse[0, 0].sum(), (tensors, sinks))
+    assert of_sinks.tolist() == [4, 0]
+    assert of_tensors.isfinite().all()
+    assert not of_tensors[:, 0, 0].any()
