@@ -167,8 +167,23 @@ def compile_errors() -> tuple[type[Exception], ...]:
 
 def flex_indexing() -> contextlib.AbstractContextManager[object] | None:
     """The mode under which torch runs a mask_mod, which changes what some indexing means."""
-    mode = _load("torch._dynamo._trace_wrapped_higher_order_op", "TransformGetItemToIndex")
-    return None if mode is None else mode()
+    try:  # dynamo can trace an import statement, and not `_load`
+        from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+    except ImportError:
+        return None
+    return TransformGetItemToIndex()
+
+
+def schemas_of(op: Any) -> list[Any] | None:
+    """The schema of each overload that a member of `torch.ops` may call. It is None for anything else."""
+    if hasattr(op, "_schema"):
+        return [op._schema]
+    return list(op._schemas.values()) if hasattr(op, "_schemas") else None
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that each write raises. It is 0 in traced code, and for a tensor made in inference mode."""
+    return 0 if torch.compiler.is_dynamo_compiling() or tensor.is_inference() else tensor._version
 
 
 def mark_static(tensor: Tensor) -> None:

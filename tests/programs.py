@@ -44,7 +44,19 @@ class Writer:
         if self.rng.random() < self.wildness / 2:
             return str(
                 self.rng.choice(
-                    [2**31, -(2**31), 2**62, 2**63 - 1, 127, 200, -129, 2.5, f"one_{self.kind()}"]
+                    [
+                        2**31,
+                        -(2**31),
+                        2**62,
+                        2**63 - 1,
+                        127,
+                        200,
+                        -129,
+                        2.5,
+                        3.0,
+                        "torch.inf",
+                        f"one_{self.kind()}",
+                    ]
                 )
             )
         return f"({self.rng.randint(-3, 9)})"
@@ -153,6 +165,24 @@ class Writer:
                 *lines,
                 "seen_so_far = seen_so_far & (gap < 9) & (y >= k) & (b + h >= 0)",
                 f"seen_so_far {change}",
+            ]
+        elif self.rng.random() < 0.15:
+            alias = self.rng.choice(
+                ["x", "x.long()", "x.view(())", "x[...]", "x[None][0]", "+x", "x + 0", "x.abs()"]
+            )
+            write = self.rng.choice(
+                [
+                    *("y += 2", "y //= 3", "y *= 2", "y %= 5", "y.sub_(4)", "torch.ops.aten.neg_(y)"),
+                    *("torch.nn.functional.relu(y, inplace=True)", "torch.ops.aten.add_.Scalar(y, 3)"),
+                ]
+            )
+            start = self.rng.choice(["q - 7", "q - k", "i64[k]"])
+            lines = [
+                f"x = {start}",
+                f"y = {alias}",
+                write,
+                *lines,
+                "seen_so_far = seen_so_far ^ (x > 3) ^ (y > 5)",
             ]
         return "def function(b, h, q, k):\n" + "".join(
             f"    {line}\n" for line in [*lines, "return seen_so_far"]

@@ -7,21 +7,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._compat import constant_when_compiled
 from ..._core.checks import describe
 from ..._core.tracing import statically_known_true
-
-# These ask what kind of tensor something is, or make a new one of that kind.
-READS_NO_VALUE = frozenset(
-    {"get", "dim", "size", "numel", "ndimension", "is_floating_point"}
-    | {"new_ones", "new_zeros", "new_full", "new_tensor", "ones_like", "zeros_like", "full_like"}
-)
-
-
-@constant_when_compiled
-def name_of(func: Callable[..., Any]) -> str:
-    name: str = func.__name__
-    return name[2:-2] if name.startswith("__") else name
+from .callables import READS_NO_VALUE, name_of
 
 
 def flattened(argument: Any) -> list[Any]:

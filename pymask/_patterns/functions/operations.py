@@ -1,9 +1,11 @@
 """What torch's operations do to a mask_mod's values, wherever that is known to be exact."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ..._core.expression import ALWAYS, NEVER, all_of, any_of, leaves, negated
 from ..._core.primitives import Lowered, Primitive
@@ -118,6 +120,23 @@ def _are_exact(operands: list[Any]) -> bool:
         (max_abs_of(number) <= limits.max and limits.min < 0) or limits.min <= number <= limits.max
         for number in numbers
     )
+
+
+def integer_bound(name: str, bound: float) -> int | bool | None:
+    """For comparing an integer with a float: an int that does the same, the result if it is fixed, or None.
+
+    torch rounds both to float32 first. That moves no integer past a bound of less than 2**24 in size.
+    """
+    if is_dynamo_compiling() or torch.get_default_dtype() not in (torch.float32, torch.float64):
+        return None
+    if math.isinf(bound):
+        return name == "ne" or name in (("lt", "le") if bound > 0 else ("gt", "ge"))
+    bound = torch.tensor(bound, device="cpu").item()
+    if not abs(bound) < 2**24:
+        return None
+    if name in ("eq", "ne") and bound % 1 != 0:
+        return name == "ne"
+    return math.floor(bound) if name in ("le", "gt") else math.ceil(bound)
 
 
 def _is_integer(operand: object) -> bool:

@@ -4,6 +4,7 @@ A stand-in is a meta tensor, so the function sees the right type, dtype and shap
 gets past this mode can read a wrong value. Whatever the splitter does not know, it never guesses.
 """
 
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,15 +13,25 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from ..._compat import flex_indexing
+from ..._compat import flex_indexing, version_of
 from ..._core.checks import MAX_OFFSET
 from ..._core.expression import ALWAYS, NEVER
 from ..._core.geometry import Axis, Geometry
 from ..._core.opcodes import COUNTED, SHIFTED
 from ..._core.primitives import POSITION, Lowered, Source, at_position
-from .evaluation import READS_NO_VALUE, flattened, name_of
+from .callables import READS_NO_VALUE, may_write, name_of
+from .evaluation import flattened
 from .lookups import Lookup, Matches
-from .operations import NAMES, Predicate, Undecided, Unknown, across_sides, as_test, on_one_side
+from .operations import (
+    NAMES,
+    Predicate,
+    Undecided,
+    Unknown,
+    across_sides,
+    as_test,
+    integer_bound,
+    on_one_side,
+)
 from .sides import (
     BOTH,
     HEAD,
@@ -35,6 +46,7 @@ from .sides import (
     max_abs_of,
     side_of,
 )
+from .sums import TwoSided
 
 _META = torch.device("meta")
 _IN_PLACE = {
@@ -45,6 +57,12 @@ _IN_PLACE = {
     "add_": "add",
     "isub": "sub",
     "sub_": "sub",
+    "imul": "mul",
+    "mul_": "mul",
+    "ifloordiv": "floordiv",
+    "floor_divide_": "floordiv",
+    "imod": "mod",
+    "remainder_": "mod",
 }
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _COMPARISONS = ("eq", "ne", "le", "lt", "ge", "gt")
@@ -68,6 +86,9 @@ def split(
 
     `b` and `h` run over `batch` and `heads`. A `trusted` position lies within every table.
     """
+    if not is_dynamo_compiling() and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():  # or no tensor would count its writes
+            return split(function, at, geometry, batch, heads, trusted)
     splitter = _Splitter(at, geometry, batch, trusted, _META)
     result = _run(function, splitter, heads)
     if trusted or not is_dynamo_compiling() or isinstance(result.lowered, Undecided):
@@ -92,6 +113,8 @@ def _run(function: Callable[..., Any], splitter: "_Splitter", heads: int) -> Spl
             result = function(*stand_ins)
         value = splitter.resolved(_value_of(result))
         test = as_test(value, geometry.columns.length) if isinstance(value, Value) else None
+        if splitter.missed_a_write():
+            return _undecided("it changes a tensor where the splitter cannot see")
         if test is not None and not splitter.has_failed:
             return Split(test, value.axes, not splitter.used_geometry)
         reason = "its result is no single bool"
@@ -101,7 +124,11 @@ def _run(function: Callable[..., Any], splitter: "_Splitter", heads: int) -> Spl
 
 
 def _value_of(argument: Any) -> Any:
-    return getattr(argument, "stands_for", argument) if isinstance(argument, Tensor) else argument
+    if isinstance(argument, Tensor):
+        return getattr(argument, "stands_for", argument)
+    # torch takes a NumPy integer as the int that it equals.
+    is_numpy = type(argument).__module__ == "numpy" and isinstance(argument, numbers.Integral)
+    return int(argument) if is_numpy else argument
 
 
 def _bitwise_op(func: Callable[..., Tensor], one: Any, other: Any) -> Side | None:
@@ -111,12 +138,6 @@ def _bitwise_op(func: Callable[..., Tensor], one: Any, other: Any) -> Side | Non
     if isinstance(other, Side) and other.axes == one.axes and other.is_integer():
         return side_of(one.axes, func(one.data(), other.data()))
     return side_of(one.axes, func(one.data(), other)) if type(other) is int and 0 <= other < 2**63 else None
-
-
-def _writes(name: str, kwargs: dict[str, Any]) -> bool:
-    """Whether the operation changes a tensor in place."""
-    is_augmented = name.startswith("i") and name[1:] in (*NAMES, "pow", "truediv")
-    return is_augmented or (name.endswith("_") and name not in NAMES) or name == "setitem" or "out" in kwargs
 
 
 def _mapped(change: Callable[[Any], Any], argument: Any) -> Any:
@@ -144,10 +165,19 @@ class _Splitter(TorchFunctionMode):
         self.holds_tables = False  # changing one in place would now change an earlier result
         self.shared: list[Tensor] = []  # stand-ins that may be views of each other
         self.sample: Side | None = None
+        self.versions: list[tuple[Tensor, int]] = []  # of each stand-in and table, when it was first met
+
+    def watch(self, tensor: Tensor) -> None:
+        self.versions.append((tensor, version_of(tensor)))
+
+    def missed_a_write(self) -> bool:
+        """Whether code that bypasses this mode, such as TorchScript, has changed a stand-in or a table."""
+        return any(version_of(tensor) != version for tensor, version in self.versions)
 
     def stand_in(self, value: Value) -> Tensor:
         tensor = torch.empty(value.shape, dtype=value.dtype, device=self.stand_in_device)
         tensor.stands_for = value  # type: ignore[attr-defined]
+        self.watch(tensor)
         return tensor
 
     def counter(self, axis: int, count: int) -> Side:
@@ -202,11 +232,14 @@ class _Splitter(TorchFunctionMode):
         given = flattened((args, kwargs))
         values = [_value_of(item) for item in given]
         args, kwargs = self._on_real_device(given, args, kwargs)
-        writes = _writes(name, kwargs)
+        writes = may_write(func) or "out" in kwargs
         if not any(isinstance(value, Value) for value in values):
             if self.holds_tables and writes:
                 raise RuntimeError("a table changes while it is in use")
             return func(*args, **kwargs)
+        for value in values:
+            if isinstance(value, Tensor):
+                self.watch(value)
         if name in READS_NO_VALUE:
             return self._metadata_op(func, name, args, kwargs)
         if name in _IN_PLACE and len(args) == 2 and not kwargs:
@@ -220,10 +253,13 @@ class _Splitter(TorchFunctionMode):
         ):
             return args[0]
         result = self._exact_op(func, name, args, kwargs)
-        if result is not None:
+        # Pointwise operations give new tensors, and so does indexing by one. All else may give a view.
+        is_indexed = name == "getitem" and any(isinstance(value, Value) for value in values[1:])
+        if result is not None and (name in NAMES or name == "any" or is_indexed):
             return self.stand_in(result)
-        results = self._generic_op(func, name, args, kwargs)
-        stand_ins = _mapped(self.stand_in, results)
+        stand_ins = _mapped(
+            self.stand_in, self._generic_op(func, name, args, kwargs) if result is None else result
+        )
         self.shared += [
             item for item in (*given, *flattened(stand_ins)) if isinstance(_value_of(item), Value)
         ]
@@ -258,10 +294,7 @@ class _Splitter(TorchFunctionMode):
             and kwargs.get("dtype") is torch.bool
             and self._is_own_device(kwargs.get("device", self.device))
         ):
-            is_true = name == "new_ones"
-            constant = Side(0, torch.bool, lambda: torch.full((1, 1, 1), is_true, device=self.device))
-            constant.test = ALWAYS if is_true else NEVER
-            return self.stand_in(constant)
+            return self.stand_in(self._constant(name == "new_ones", 0))
         if not isinstance(value, Value) or any(
             isinstance(_value_of(item), Value) for item in flattened((args[1:], kwargs))
         ):
@@ -270,6 +303,14 @@ class _Splitter(TorchFunctionMode):
         if name == "get" and isinstance(answer, Tensor):
             raise RuntimeError("an attribute is a view of a stand-in")
         return answer
+
+    def _constant(self, is_true: bool, axes: int) -> Value:
+        test = ALWAYS if is_true else NEVER
+        if axes & BOTH == BOTH:
+            return Predicate(axes, test)
+        constant = Side(0, torch.bool, lambda: torch.full((1, 1, 1), is_true, device=self.device))
+        constant.test = test
+        return constant
 
     def _in_place(self, name: str, target: Tensor, other: Any) -> Tensor:
         own = _value_of(target)
@@ -322,6 +363,8 @@ class _Splitter(TorchFunctionMode):
             is_against_number = NAMES.get(name) in _COMPARISONS and type(operands[1]) in (int, float)
             if is_against_number or name == "bool":
                 return Lookup(func(first.table, *args[1:]), first.indices)
+        if name == "bool" and isinstance(first, Value) and first.dtype is torch.bool and len(operands) == 1:
+            return first
         if name == "div" and kwargs == {"rounding_mode": "floor"}:
             return self._pointwise("floordiv", operands[:2], None)
         if name not in NAMES or (NAMES[name] not in ("clamp", "where") and (kwargs or len(args) > 2)):
@@ -340,6 +383,11 @@ class _Splitter(TorchFunctionMode):
 
     def _pointwise(self, name: str, operands: list[Any], run: Callable[..., Tensor] | None) -> Value | None:
         operands = [self.resolved(operand) for operand in operands]
+        if name in _COMPARISONS and isinstance(operands[0], TwoSided) and isinstance(operands[1], float):
+            bound = integer_bound(name, operands[1])
+            if isinstance(bound, bool):
+                return self._constant(bound, operands[0].axes)
+            operands[1] = operands[1] if bound is None else bound
         widest = torch.bool
         for operand in operands:
             if isinstance(operand, Value) and operand.dtype in INT_DTYPES:
@@ -452,5 +500,7 @@ _BY_NAME: dict[str, Callable[..., Tensor]] = {
     "xor": torch.bitwise_xor,
     "add": torch.add,
     "sub": torch.sub,
+    "mul": torch.mul,
     "floordiv": torch.floor_divide,
+    "mod": torch.remainder,
 }

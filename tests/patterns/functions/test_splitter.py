@@ -1,11 +1,15 @@
 """from_mask_mod against torch's own evaluation of the same function."""
 
+import functools
+import math
 import pickle
 import random
 import traceback
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from cases import rows_of, seeds, splittable, unsplittable
 from flex_checks import is_split, torchs_mask
 from hypothesis import given, note, settings
@@ -78,7 +82,74 @@ def asks_about_types(b, h, q, k):
     return gap >= torch.tensor(0 if is_eager else 5, device=q.device)
 
 
+def by_keyword(b, h, q, k):
+    gap = q - k
+    F.relu(gap, inplace=True)
+    return gap == 0
+
+
+def by_position(b, h, q, k):
+    own = q - 9
+    F.relu(own, True)
+    return own >= k
+
+
+def by_overload(b, h, q, k):
+    own = q + 0
+    torch.ops.aten.add_.Tensor(own, 3)
+    return own >= k
+
+
+def by_script(b, h, q, k):
+    own = q + 0
+    scripted_increment()(own)
+    return own >= k
+
+
+@functools.cache
+def scripted_increment():
+    return torch.jit.CompilationUnit("def increment(x):\n    x.add_(3)\n").increment
+
+
+def through_bool(b, h, q, k):
+    allowed = TABLE[q, k]
+    seen = allowed.bool()
+    seen &= q >= k
+    return allowed
+
+
+def through_an_item(b, h, q, k):
+    row = IDS.view(21, 2)[q // 2]
+    item = row[0]
+    item += 1
+    return row[0] == IDS[k]
+
+
+def divided_in_place(b, h, q, k):
+    q //= 4
+    k //= 4
+    seen = TABLE[q, k]
+    seen &= k <= q
+    return seen
+
+
+@torch.library.custom_op("pymask_tests::add", mutates_args=())
+def ring_add(x: torch.Tensor, n: int) -> torch.Tensor:
+    return (x + n) % 5
+
+
+ring_add.register_vmap(lambda info, dims, x, n: (ring_add(x, n), dims[0]))
+
 SPLIT = {
+    "a custom op named add": lambda b, h, q, k: torch.ops.pymask_tests.add(q, 2) == k,
+    "divided in place": divided_in_place,
+    "NumPy": lambda b, h, q, k: (q - k < np.int64(5)) & (q // np.int32(7) == k // np.uint8(7)),
+    "float bounds": lambda b, h, q, k: (
+        (q - k < 10 / 2) & (q - k >= -2.5) & ((q + k) % 4 != 0.5) & (q - k != 3.00000001)
+    ),
+    "infinite bounds": lambda b, h, q, k: (q - k < math.inf) & ~(q - k <= -math.inf) & (k <= q),
+    "a trailing bool": lambda b, h, q, k: ((k <= q) & (q - k < 5)).bool(),
+    "slices": lambda b, h, q, k: (IDS.view(7, 6)[q // 6][1:4] == k[None]).any(),
     "noop": noop_mask,
     "and_masks": and_masks(lambda b, h, q, k: k <= q, or_masks(noop_mask, lambda b, h, q, k: k < 3)),
     "wrapping int64": lambda b, h, q, k: (EXTREME[q] - EXTREME[k]).abs() <= 2**62,
@@ -91,6 +162,12 @@ SPLIT = {
     "types": asks_about_types,
 }
 OPAQUE = {
+    "inplace=True": by_keyword,
+    "inplace by position": by_position,
+    "an in-place overload": by_overload,
+    "TorchScript": by_script,
+    "an alias by bool": through_bool,
+    "an alias by index": through_an_item,
     "product": lambda b, h, q, k: (q * k) % 3 == 0,
     "floats": lambda b, h, q, k: REAL[q] - REAL[k] >= 1,
     "NaN": lambda b, h, q, k: ~(REAL[q] < REAL[k]),
@@ -113,6 +190,27 @@ def test_awkward_functions_give_torchs_answer(kernel_device, monkeypatch, name):
             pm.from_mask_mod(function).to_dense(40), create_mask(function, 1, 1, 40, 40, "cpu")
         )
     assert is_split(function) == (name in SPLIT)
+
+
+@pytest.mark.parametrize("function", [by_script, by_position, in_place, divided_in_place])
+def test_writes_are_seen_in_inference_mode_and_never_reach_the_caller(function):
+    expected = create_mask(function, 1, 1, 40, 40, "cpu")
+    with torch.inference_mode():
+        places = torch.arange(40)
+        actual = pm.from_mask_mod(function).to_dense(40, q_indices=places, kv_indices=places)
+    assert torch.equal(actual, expected)
+    assert places.tolist() == list(range(40))
+
+
+@pytest.mark.parametrize("name", ["eq", "ne", "le", "lt", "ge", "gt"])
+def test_float_bounds_round_as_in_torch(name):
+    for bound in (2.0**24 - 1, 2.0**24, 2.0**24 + 1, 2.0**23 + 0.5, -0.0, -1.5, 1e30, math.nan, -math.inf):
+        shift = int(bound) if abs(bound) < 2**30 else 0
+
+        def function(b, h, q, k, bound=bound, shift=shift):
+            return getattr(q + shift - k, name)(bound)
+
+        assert torch.equal(pm.from_mask_mod(function).to_dense(6), create_mask(function, 1, 1, 6, 6, "cpu"))
 
 
 def test_position_functions_lower_like_patterns():
@@ -232,7 +330,13 @@ def test_compiled_outputs_and_attention(fresh_dynamo, function):
     assert ["pymask.dense" in graph.code for graph in graphs] == [function is splittable]
 
 
-@pytest.mark.parametrize("function", [asks_about_types, through_a_view, lambda b, h, q, k: k <= q.real])
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(asks_about_types, through_a_view, lambda b, h, q, k: k <= q.real, by_keyword, by_overload),
+        *(through_bool, through_an_item, SPLIT["slices"], SPLIT["float bounds"]),
+    ],
+)
 def test_compiled_code_is_not_fooled_by_stand_ins(fresh_dynamo, function):
     build = torch.compile(lambda: pm.from_mask_mod(function).to_dense(9), fullgraph=True, backend="eager")
     assert torch.equal(build(), create_mask(function, 1, 1, 9, 9, "cpu"))
