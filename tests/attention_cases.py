@@ -96,6 +96,11 @@ def random_problem(
         if len(shape) == 4:
             one, other = rng.choice([(1, 1), (1, 1), (1, 2), (1, 2), (2, 3)])
             tensor = tensor.transpose(one, other).contiguous().transpose(one, other)
+            if rng.random() < 0.1 and tensor.numel():  # vectors that overlap, as `unfold` gives them
+                strides = [*(rng.choice([0, 1, 3, own]) for own in tensor.contiguous().stride()[:3]), 1]
+                tensor = torch.randn(8 * tensor.numel(), dtype=dtype, device=device).as_strided(
+                    shape, strides
+                )
         return tensor.requires_grad_(rng.random() < grad)
 
     tensors = [

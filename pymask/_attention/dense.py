@@ -17,7 +17,7 @@ from . import biases
 from .choice import FEW_ROWS, MAX_GRID_SIZE
 from .plan import CAUSAL, PARTIAL, Block, Partition
 from .scoring import ScoreOptions, acc_dtype, biased_scores, by_key_head, weighted, with_sinks
-from .slicing import gather
+from .slicing import gather, with_separate_rows
 
 Result = tuple[Tensor, Tensor | None]
 
@@ -160,7 +160,9 @@ def sdpa(
     batch, heads, rows, _ = query.shape
     if is_causal and not statically_known_true(key.shape[2] <= rows):  # no row sees the later keys
         key, value = (each.narrow(2, 0, sym_min(rows, key.shape[2])) for each in (key, value))
-    if not query.is_cpu and not (_is_aligned(query) and _is_aligned(key) and _is_aligned(value)):
+    if query.is_cpu:
+        query, key, value = with_separate_rows(query), with_separate_rows(key), with_separate_rows(value)
+    elif not (_is_aligned(query) and _is_aligned(key) and _is_aligned(value)):
         scoring = scoring._replace(scale=scoring.scale_for(query))
         output = sdpa(_aligned(query), _aligned(key), _aligned(value), bias, scoring, is_causal=is_causal)
         return output[..., : value.shape[3]]

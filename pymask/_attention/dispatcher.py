@@ -96,13 +96,18 @@ class Dispatcher:
         (batch, heads, rows, size), keys = query.shape, key.shape[2]
         geometry, mask_kind = self._request.geometry, MaskKind.OTHER
         uses_sdpa = dense.uses_sdpa(query, key, value, scoring)
-        if method in ("auto", "dense") and uses_sdpa and self._is_causal() is not None:
+        inputs = query, key, value, scoring.slopes, scoring.sinks
+        needs_grad = torch.is_grad_enabled() and any(
+            each is not None and each.requires_grad for each in inputs
+        )
+        # SDPA has no second derivative, and whether there is one must not depend on a tensor's values.
+        keeps_tiles = method == "auto" and needs_grad and query.is_cpu and len(self._request.operands()) > 0
+        if method in ("auto", "dense") and uses_sdpa and not keeps_tiles and self._is_causal() is not None:
             mask_kind = MaskKind.NO_TENSOR
         elif query.is_cuda and geometry.has_values():
             mask_kind = varlen.kind_of(self._request)
             if method == "auto":
                 keys = sum(map(len, self._visible_keys().keys))
-        inputs = query, key, value, scoring.slopes, scoring.sinks
         params = AttentionParams(
             device=query.device.type,
             dtype=query.dtype,
@@ -116,8 +121,7 @@ class Dispatcher:
             changes_scores=scoring.softcap is not None or scoring.slopes is not None,
             needs_lse=scoring.needs_lse(),
             has_dropout=scoring.dropout_p > 0,
-            needs_grad=torch.is_grad_enabled()
-            and any(each is not None and each.requires_grad for each in inputs),
+            needs_grad=needs_grad,
             is_capturing=geometry.has_values() and is_capturing(query.device),
             has_triton=query.is_cuda,
         )
@@ -165,7 +169,7 @@ class Dispatcher:
         self, params: AttentionParams, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
     ) -> Result:
         if not has_values(params.mode):
-            return op.traced(self._request, query, key, value, scoring)
+            return op.traced(self._request, query, key, value, scoring, needs_grad=params.needs_grad)
         if params.needs_grad and not self._has_snapshot:
             self._request, self._has_snapshot = for_backward(self._request), True
         is_eager = params.mode is EAGER and not params.is_capturing

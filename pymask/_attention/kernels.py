@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import _compat
 from .scoring import ScoreOptions, acc_dtype, biased_scores, by_key_head, products, weighted
+from .slicing import with_separate_rows
 
 
 class KernelArgs(NamedTuple):
@@ -58,10 +59,8 @@ def can_use_flash(query: Tensor, value: Tensor, scoring: ScoreOptions) -> bool:
 
 
 def _for_flash(args: KernelArgs) -> tuple[Tensor, Tensor, Tensor]:
-    """The query, key and value as flash needs them. It checks neither the last stride nor the batch."""
-    query, key, value = args.query, args.key, args.value
-    if not query.stride(3) == key.stride(3) == value.stride(3) == 1:
-        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    """The query, key and value as flash needs them. It checks neither the strides nor the batch."""
+    query, key, value = map(with_separate_rows, (args.query, args.key, args.value))
     batch = query.shape[0]
     if key.shape[0] != batch:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
@@ -77,9 +76,7 @@ def flash_forward(args: KernelArgs, scoring: ScoreOptions) -> tuple[Tensor, Tens
 
 
 def flash_backward(args: KernelArgs, scoring: ScoreOptions, saved: BackwardArgs) -> Gradients:
-    grad_output, output = (
-        each if each.stride(3) == 1 else each.contiguous() for each in (saved.grad_output, saved.output)
-    )
+    grad_output, output = map(with_separate_rows, (saved.grad_output, saved.output))
     options = {"dropout_p": 0.0, "is_causal": args.is_causal, "attn_mask": args.bias, "scale": scoring.scale}
     return Gradients(
         *_compat.cpu_flash_backward(grad_output, *_for_flash(args), output, saved.lse, **options)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._backends import native
-from .._backends.ops import PROGRAM_SCHEMA
+from .._backends.ops import PROGRAM_SCHEMA, realize
 from .._backends.request import Request
 from .._core.geometry import START
 from . import tiles
@@ -130,12 +130,16 @@ _SINGLE_TENSORS = ("query", "key", "value", "slopes", "sinks", "seed", "row_plac
 
 
 def traced(
-    request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
+    request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions, *, needs_grad: bool
 ) -> tuple[Tensor, Tensor]:
     """Calls the op, which plans when it runs."""
+    tensors, code, geometry, *places = native.program_args(request, START)
+    if needs_grad:  # the caller may change the mask's tensors before the backward pass
+        tensors = [realize(each) for each in tensors]
+        places = [None if each is None else realize(each) for each in places]
     results: tuple[Tensor, Tensor] = _attention(
         *(query, key, value, scoring.slopes, scoring.sinks, _new_seed(scoring)),
-        *native.program_args(request, START),
+        *(tensors, code, geometry, *places),
         *(request.geometry.batch, request.geometry.heads),
         *(scoring.scale, scoring.dropout_p, scoring.softcap, scoring.wants_lse),
     )

@@ -86,3 +86,16 @@ def new_like(query: Tensor, size: int, dtype: torch.dtype | None = None) -> Tens
     if query.stride(1) < query.stride(2):
         return query.new_empty((batch, rows, heads, size), dtype=dtype).transpose(1, 2)
     return query.new_empty((batch, heads, rows, size), dtype=dtype)
+
+
+def with_separate_rows(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy, whose vectors are contiguous and apart. The CPU's flash assumes both."""
+    if tensor.is_contiguous():
+        return tensor
+    (batch, heads, rows, size), (of_batch, of_heads, of_rows, inner) = tensor.shape, tensor.stride()
+    overlaps = (
+        (rows > 1 and of_rows < size)
+        or (heads > 1 and 0 < of_heads < size)
+        or (batch > 1 and 0 < of_batch < size)
+    )
+    return tensor.contiguous() if inner != 1 or overlaps else tensor

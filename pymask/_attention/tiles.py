@@ -65,7 +65,10 @@ class TiledAttention:
 
     def backward(self, saved: BackwardArgs, *, needs_slopes: bool) -> Gradients:
         grad_output, output, lse, grad_lse = saved
-        saved, sinks = saved._replace(lse=lse.masked_fill(lse == -math.inf, 0)), self.scoring.sinks
+        is_empty, sinks = lse == -math.inf, self.scoring.sinks
+        if grad_lse is not None:  # what was computed from an empty row's -inf may send NaN back
+            grad_lse = grad_lse.masked_fill(is_empty, 0)
+        saved = saved._replace(lse=lse.masked_fill(is_empty, 0), grad_lse=grad_lse)
         gradients = self._backward(saved, needs_slopes)
         if self._must_retry(gradients.query):
             gradients = self._backward(saved, needs_slopes)

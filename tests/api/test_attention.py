@@ -233,3 +233,50 @@ def test_an_infinite_sink_takes_all_the_weight(device, method):
     assert of_sinks.tolist() == [4, 0]
     assert of_tensors.isfinite().all()
     assert not of_tensors[:, 0, 0].any()
+
+
+@pytest.mark.parametrize("mask", [pm.causal(), pm.sliding_window(4)], ids=repr)
+@pytest.mark.parametrize("which", range(3))
+def test_vectors_that_overlap(mask, which):
+    tensors = list(torch.randn(3, 1, 2, 16, 32))
+    tensors[which] = torch.randn(1, 2, 47).unfold(2, 32, 1)
+    expected = pm.attention(*(each.contiguous() for each in tensors), mask)
+    torch.testing.assert_close(pm.attention(*tensors, mask), expected)
+
+
+@pytest.mark.parametrize("valid", [[1] * 8, [0] + [1] * 7])
+def test_a_second_derivative_does_not_depend_on_the_padding(valid):
+    x, mask = (
+        torch.randn(1, 1, 8, 4, dtype=torch.float64, requires_grad=True),
+        pm.causal() & pm.padding(valid),
+    )
+    assert torch.autograd.gradgradcheck(lambda x: pm.attention(x, x, x, mask), x, fast_mode=True)
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_compiled_step_may_refill_the_ids_after_attending(fresh_dynamo, compiler):
+    query = torch.randn(1, 1, 64, 8, requires_grad=True)
+
+    def step(ids):
+        output = pm.attention(query, query, query, pm.documents(ids))
+        ids.zero_()
+        return output.square().sum()
+
+    expected, actual = (
+        torch.autograd.grad(run(torch.arange(64) // 8), query)
+        for run in (step, torch.compile(step, backend=compiler))
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("method", ["dense", "tiles"])
+def test_an_empty_rows_lse_passes_no_gradient_on(method):
+    """Whatever is computed from its -inf sends NaN back."""
+    tensors, mask = (
+        torch.randn(3, 1, 1, 6, 8, requires_grad=True),
+        pm.causal() & pm.padding([0, 0, 1, 1, 1, 1]),
+    )
+    _, lse = pm.attention(*tensors, mask, return_lse=True, method=method)
+    upstream = torch.tensor([[[torch.nan, torch.inf, 1, 1, 1, 1]]])
+    (actual,) = torch.autograd.grad(lse, tensors, upstream, retain_graph=True)
+    torch.testing.assert_close(actual, torch.autograd.grad(lse[..., 2:].sum(), tensors)[0])
