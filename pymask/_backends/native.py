@@ -68,12 +68,6 @@ def request_from(args: ProgramArgs, shape: Shape, device: torch.device) -> Reque
     return Request(Program(args.tensors, args.code), geometry, sys.modules[__name__])
 
 
-def _empty(geometry: Geometry, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    if geometry.mode is EAGER:
-        return cpu_allocator.empty(shape, dtype, geometry.device)
-    return torch.empty(*shape, dtype=dtype, device=geometry.device)
-
-
 def dense(
     request: Request,
     shape: Shape,
@@ -84,8 +78,10 @@ def dense(
     out: Tensor | None,
 ) -> Tensor:
     is_new, is_eager = out is None, request.geometry.mode is EAGER
-    if out is None:
-        out = _empty(request.geometry, shape, dtype)
+    if out is None and is_eager:
+        out = cpu_allocator.empty(shape, dtype, request.geometry.device)
+    elif out is None:
+        out = torch.empty(*shape, dtype=dtype, device=request.geometry.device)
     elif is_eager:
         torch.autograd.graph.increment_version(out)  # as the op would
     (ops.dense_kernel if is_eager else ops.dense)(

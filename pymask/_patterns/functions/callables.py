@@ -29,10 +29,7 @@ def _is_torchs(func: Callable[..., Any], name: str) -> bool:
 @constant_when_compiled
 def name_of(func: Callable[..., Any]) -> str:
     """The name of a function of `torch` or a method of Tensor, without its double underscores."""
-    name: str = getattr(func, "__name__", "")
-    if not _is_torchs(func, name):
-        return UNKNOWN + name
-    return name[2:-2] if name.startswith("__") else name
+    return _name_of(func)
 
 
 @constant_when_compiled
@@ -41,7 +38,16 @@ def may_write(func: Callable[..., Any]) -> bool:
     return _may_write(func)
 
 
-@functools.lru_cache(maxsize=1024)  # dynamo would look through this on `may_write` itself
+# Dynamo would look through a cache on the two above.
+@functools.lru_cache(maxsize=1024)
+def _name_of(func: Callable[..., Any]) -> str:
+    name: str = getattr(func, "__name__", "")
+    if not _is_torchs(func, name):
+        return UNKNOWN + name
+    return name[2:-2] if name.startswith("__") else name
+
+
+@functools.lru_cache(maxsize=1024)
 def _may_write(func: Callable[..., Any]) -> bool:
     name: str = getattr(func, "__name__", "")
     if not _is_torchs(func, name):

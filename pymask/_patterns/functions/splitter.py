@@ -167,9 +167,6 @@ class _Splitter(TorchFunctionMode):
         self.sample: Side | None = None
         self.versions: list[tuple[Tensor, int]] = []  # of each stand-in and table, when it was first met
 
-    def watch(self, tensor: Tensor) -> None:
-        self.versions.append((tensor, version_of(tensor)))
-
     def missed_a_write(self) -> bool:
         """Whether code that bypasses this mode, such as TorchScript, has changed a stand-in or a table."""
         return any(version_of(tensor) != version for tensor, version in self.versions)
@@ -177,7 +174,7 @@ class _Splitter(TorchFunctionMode):
     def stand_in(self, value: Value) -> Tensor:
         tensor = torch.empty(value.shape, dtype=value.dtype, device=self.stand_in_device)
         tensor.stands_for = value  # type: ignore[attr-defined]
-        self.watch(tensor)
+        self.versions.append((tensor, 0))
         return tensor
 
     def counter(self, axis: int, count: int) -> Side:
@@ -239,7 +236,7 @@ class _Splitter(TorchFunctionMode):
             return func(*args, **kwargs)
         for value in values:
             if isinstance(value, Tensor):
-                self.watch(value)
+                self.versions.append((value, version_of(value)))
         if name in READS_NO_VALUE:
             return self._metadata_op(func, name, args, kwargs)
         if name in _IN_PLACE and len(args) == 2 and not kwargs:
