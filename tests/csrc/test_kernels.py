@@ -56,12 +56,12 @@ def test_dense_into_a_strided_out(kernel_device, rng):
 
 
 @given(seeds)
-def test_dense_of_many_small_planes(device, rng):
+def test_dense_of_many_small_planes(rng):
     """The CPU has a kernel of its own for these."""
     for longest in (9, 64):
-        case = random_case(rng, device, longest, batch=9)
+        case = random_case(rng, "cpu", longest, batch=9)
         gaps = (rng.choice([0, rng.randint(1, 40)]) for _ in range(3))
-        check_into_poison(case.mask, case.geometry, 9, random_options(rng), device, *gaps)
+        check_into_poison(case.mask, case.geometry, 9, random_options(rng), "cpu", *gaps)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:4], ids=str)
