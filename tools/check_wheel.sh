@@ -16,4 +16,9 @@ python -m venv env
 env/bin/pip install -q --no-compile "$torch" "$wheel"
 PYMASK_BACKEND=native env/bin/python -m pymask | tee demo.txt
 grep -q '^native: .* equal to the fallback' demo.txt
-grep -qF "['sm_75', 'sm_80', 'sm_90', 'sm_100', 'sm_120', 'compute_120']" demo.txt
+if [[ -z ${TORCH_CUDA_ARCH_LIST:-} ]]; then
+  grep -qF "['sm_75', 'sm_80', 'sm_90', 'sm_100', 'sm_120', 'compute_120']" demo.txt
+fi
+for arch in $(grep -oE '[0-9]+\.[0-9]' <<<"${TORCH_CUDA_ARCH_LIST:-}"); do
+  grep -q "'sm_${arch/./}" demo.txt
+done
