@@ -22,23 +22,27 @@ _DEFAULT_LIMIT_MIB = 512
 
 
 class _Block:
-    """A storage, and how it looked when only this object held it."""
+    """A storage, and the references to it when only this object held it."""
 
     def __init__(self, size: int) -> None:
         self.storage, self.size = torch.UntypedStorage(size, device=CPU), size
-        self._unused = self._state()
+        self._own_references = self._references()
 
-    def _state(self) -> tuple[object, ...]:
+    def _references(self) -> tuple[int, int]:
         assert storage_use_count is not None
-        owners = storage_use_count(self.storage), sys.getrefcount(self.storage)
-        # Sharing, resizing and NumPy each leave a storage that a new output must not get.
-        return *owners, self.storage.is_shared(), self.storage.nbytes(), self.storage.resizable()
+        return storage_use_count(self.storage), sys.getrefcount(self.storage)
 
     def has_no_other_owner(self) -> bool:
-        return self._state()[:2] == self._unused[:2]
+        return self._references() == self._own_references
 
     def is_reusable(self) -> bool:
-        return self._state() == self._unused
+        # Sharing, resizing and NumPy each leave a storage that a new output must not get.
+        return (
+            self.has_no_other_owner()
+            and not self.storage.is_shared()
+            and self.storage.nbytes() == self.size
+            and self.storage.resizable()
+        )
 
 
 # The oldest comes first. A lock would not survive a fork, so a thread claims a block by removing it.
