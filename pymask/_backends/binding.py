@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._core.checks import MAX_OFFSET, ceil_div, describe, integer, length, output_size
+from .._core.checks import MAX_OFFSET, describe, integer, length
 from .._core.expression import ByHead, leaves
 from .._core.geometry import CPU, Axis, Geometry
 from .._core.opcodes import LISTED, SHIFTED
@@ -90,7 +90,8 @@ def bind(
     backend: Backend = native if extension.uses_native(args.backend, device, mode) else reference
     geometry = Geometry(batch, heads, rows, columns, device, mode, has_kernels=backend is native)
 
-    _check_size(geometry, tile)
+    if tile is not None:
+        geometry.check_size(tile)
     if not trusted and has_values(mode):
         for held in operands:
             _check_values(held, scan_natively=backend is native and mode is EAGER)
@@ -106,17 +107,12 @@ def bind(
             for pattern in sized:
                 if message := pattern.warning(geometry, known_batch if batch == 1 else batch):
                     warn_at_caller(message)
-        _check_size(geometry, tile)
+        if tile is not None:  # a pattern may have added samples or heads
+            geometry.check_size(tile)
     request = Request(formula, geometry, backend)
     if must_move:
         request = request.with_operands(lambda held: held.to(device))
     return _fall_back_if_opaque(request) if sized and backend is native else request
-
-
-def _check_size(geometry: Geometry, tile: tuple[int, int] | None) -> None:
-    if tile is not None:
-        batch, heads, rows, columns = geometry.shape()
-        output_size(batch, heads, ceil_div(rows, tile[0]), ceil_div(columns, tile[1]))
 
 
 def _common_planes(operands: list[Operand], heads: int) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .checks import ceil_div, output_size
 from .opcodes import COUNTED, LISTED
 from .operands import Operand
 from .tracing import Mode, has_values, is_capturing
@@ -51,6 +52,11 @@ class Geometry:
 
     def shape(self) -> tuple[int, int, int, int]:
         return self.batch, self.heads, self.rows.length, self.columns.length
+
+    def check_size(self, tile: tuple[int, int]) -> None:
+        """Refuses an output that is too large, given the rows and columns that each element stands for."""
+        rows, columns = ceil_div(self.rows.length, tile[0]), ceil_div(self.columns.length, tile[1])
+        output_size(self.batch, self.heads, rows, columns)
 
     def positions(self) -> tuple[Tensor, Tensor]:
         return self.rows.positions(self.device), self.columns.positions(self.device)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._backends.request import Request
 from .._compat import add_write_order
-from .._core.checks import ceil_div, flag, output_size
+from .._core.checks import flag
 from .._core.opcodes import FULL, PARTIAL
 from .._core.optional import flex_attention
 from .mask_mod import mask_mod_for
@@ -30,7 +30,7 @@ def to_block_mask(
     rows, columns = block_size
     chosen = _checked(options) if options else _OPTIONS
     batch, heads, q_len, kv_len = request.geometry.shape()
-    output_size(batch, heads, ceil_div(q_len, rows), ceil_div(kv_len, columns))
+    request.geometry.check_size(block_size)
     request = request.with_numbered_documents()
     if mask_mod is None:
         mask_mod, request = mask_mod_for(request, rows, columns)
