@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+_Dict = TypeVar("_Dict", bound=dict[Any, Any])
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 
 
 def _find(path: str, substitute: Any = None) -> Any:
@@ -186,6 +188,43 @@ def version_of(tensor: Tensor) -> int:
     return 0 if torch.compiler.is_dynamo_compiling() or tensor.is_inference() else tensor._version
 
 
+def _assert(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+# Stops the program unless a 0-dim tensor is true. It can be traced and captured, and does not sync.
+assert_on_device: Callable[[Tensor, str], None] = _find("_assert_async", _assert)
+
+
+def flatten_as_dict(kind: type[_Dict]) -> type[_Dict]:
+    """Lets export, FSDP and the other users of torch's pytrees see into a subclass of dict."""
+    register = _find("utils._pytree.register_pytree_node", lambda *_, **__: None)
+    register(
+        kind,
+        lambda entries: (list(entries.values()), list(entries)),
+        lambda values, keys: kind(zip(keys, values, strict=True)),
+        serialized_type_name=f"pymask.{kind.__name__}",
+        flatten_with_keys_fn=lambda entries: (
+            [(_find("utils._pytree.MappingKey")(key), value) for key, value in entries.items()],
+            list(entries),
+        ),
+    )
+    return kind
+
+
+def inherit_dynamic(outer: Tensor, inner: list[Tensor]) -> None:
+    """Lets the sizes inside a subclass vary, if `mark_dynamic` was called on it."""
+    if vars(outer).get("_dynamo_dynamic_indices") or vars(outer).get("_dynamo_weak_dynamic_indices"):
+        for tensor in inner:
+            _load("torch._dynamo", "maybe_mark_dynamic")(tensor, list(range(tensor.dim())))
+
+
+def has_proxy_mode() -> bool:
+    """Whether `make_fx` is recording."""
+    return bool(has_dispatch_mode()) and _dispatch_mode is not None and _dispatch_mode(_PROXY) is not None
+
+
 def mark_static(tensor: Tensor) -> None:
     """Keeps torch.compile from making the tensor's sizes symbolic."""
     mark = _load("torch._dynamo", "mark_static")
@@ -223,10 +262,45 @@ def teach_block_masks_to_move(move: Callable[[Any, Any], Any]) -> None:
     BlockMask.to = to  # type: ignore[method-assign]
 
 
-# With this as its __torch_function__, a tensor subclass is seen only by __torch_dispatch__.
-no_torch_function: Any = _find("_C._disabled_torch_function_impl", vars(Tensor)["__torch_function__"])
-# None where a tensor without storage cannot be made.
-new_wrapper_tensor: Callable[..., Any] | None = _find("Tensor._make_wrapper_subclass")
+# What a tensor subclass without memory is made with. If any is missing, `to_lazy` builds its mask.
+_make_wrapper = _find("Tensor._make_wrapper_subclass")
+_forbid_access = _find("_C._set_throw_on_mutable_data_ptr")
+share_storage: Any = _find("_functionalize_unsafe_set")
+without_subclass_functions: Any = _find("_C.DisableTorchFunctionSubclass")
+without_dispatch_modes: Any = _find("utils._python_dispatch._disable_current_modes")
+# torch.compiler.disable, which imports dynamo only when the function is first called.
+never_compiled: Callable[[_Function], _Function] = _find("_disable_dynamo", lambda function: function)
+# Dynamo breaks its graph at an op that raises this.
+untraceable: Any = _find("_subclasses.fake_tensor.UnsupportedOperatorException")
+HAS_WRAPPER_TENSORS = all(
+    (
+        _make_wrapper,
+        _forbid_access,
+        share_storage,
+        without_subclass_functions,
+        without_dispatch_modes,
+        untraceable,
+    )
+)
+
+
+def new_wrapper_tensor(kind: type[_Tensor], *layout: Any, **options: Any) -> _Tensor:
+    """A tensor without memory. Native code that asks for its address raises."""
+    tensor: _Tensor = _make_wrapper(kind, *layout, storage_size=0, **options)
+    _forbid_access(tensor)
+    return tensor
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a call of an op may write into. Collectives do not declare theirs."""
+    schema = op._schema
+    given = dict(zip([argument.name for argument in schema.arguments], args, strict=False)) | kwargs
+    return [
+        given.get(argument.name)
+        for argument in schema.arguments
+        if op.namespace == "c10d" or (argument.alias_info is not None and argument.alias_info.is_write)
+    ]
+
 
 # Importing dynamo is slow, so if it is not loaded yet, this waits for a Mask to be built under it.
 teach_dynamo_to_invert()

@@ -22,9 +22,9 @@ from .._core.operands import (
     is_array,
     operand,
 )
-from .._core.pattern import Formula, Pattern
+from .._core.pattern import Formula, Pattern, reads_query_positions
 from .._core.primitives import Opaque
-from .._core.tracing import ATEN_ONLY, EAGER, TRACED, has_values, is_capturing, mode_for
+from .._core.tracing import ATEN_ONLY, EAGER, TRACED, Mode, has_values, is_capturing, mode_for
 from .._core.warnings import warn_at_caller
 from . import extension, native, opaque, reference
 from .request import Backend, Request
@@ -33,6 +33,11 @@ Offset: TypeAlias = int | TensorLike
 Device: TypeAlias = torch.device | str | int | None
 
 _META = torch.device("meta")
+_RAGGED = (
+    "query_ids matches the rows to documents, but a pattern of positions takes them for the last tokens of "
+    "the whole row. For a ragged batch, q_indices=pymask.ragged_positions(cu_seqlens_q, cu_seqlens_k) was "
+    "probably meant. If they are the last tokens, give q_offset"
+)
 
 
 class GeometryArgs(NamedTuple):
@@ -77,24 +82,21 @@ def bind(
     if rows.places is not None and rows.places is not columns.places:
         operands.append(rows.places)
 
-    device, must_move = _common_device(operands, args.device, beside)
+    device, must_move = common_device(operands, args.device, beside)
     batch, heads = _common_planes(operands, heads)
     tensors = [] if beside is None else [beside[1]]
     for held in operands:
         tensors.append(held.tensor)
         if held.role.must_reach and not trusted and rows.places is None and columns.places is None:
             _check_reach(held, rows, columns)
-    mode = mode_for(tensors)
-    if mode is not ATEN_ONLY and device == _META:
-        mode = TRACED
-    backend: Backend = native if extension.uses_native(args.backend, device, mode) else reference
+    mode, backend = mode_and_backend(args.backend, device, tensors)
     geometry = Geometry(batch, heads, rows, columns, device, mode, has_kernels=backend is native)
 
     if tile is not None:
         geometry.check_size(tile)
     if not trusted and has_values(mode):
         for held in operands:
-            _check_values(held, scan_natively=backend is native and mode is EAGER)
+            check_values(held, scan_natively=backend is native and mode is EAGER)
             if warns and held.role.must_reach and held.tensor.shape[-1] > columns.length:
                 _warn_if_unplaced(held, geometry)
     if sized:
@@ -107,12 +109,23 @@ def bind(
             for pattern in sized:
                 if message := pattern.warning(geometry, known_batch if batch == 1 else batch):
                     warn_at_caller(message)
+            is_ragged = rows.length != columns.length and any(pattern.has_query_ids for pattern in sized)
+            if is_ragged and rows.is_implied and reads_query_positions(formula):
+                warn_at_caller(_RAGGED)
         if tile is not None:  # a pattern may have added samples or heads
             geometry.check_size(tile)
     request = Request(formula, geometry, backend)
     if must_move:
         request = request.with_operands(lambda held: held.to(device))
     return _fall_back_if_opaque(request) if sized and backend is native else request
+
+
+def mode_and_backend(name: object, device: torch.device, tensors: list[Tensor]) -> tuple[Mode, Backend]:
+    """What is running a call on these tensors, and the backend that serves it."""
+    mode = mode_for(tensors)
+    if mode is not ATEN_ONLY and device == _META:
+        mode = TRACED
+    return mode, native if extension.uses_native(name, device, mode) else reference
 
 
 def _common_planes(operands: list[Operand], heads: int) -> tuple[int, int]:
@@ -186,7 +199,7 @@ def _listed(role: Role, count_name: str, count: int | None, indices: object) -> 
     shape = places.tensor.shape
     if count is not None and shape[-1] != count:
         raise ValueError(f"{role.name} must have {count_name}={count} entries, got shape {list(shape)}")
-    return Axis(shape[-1] if count is None else count, 0, LISTED, places)
+    return Axis(shape[-1] if count is None else count, 0, LISTED, places, has_empty_slots=role is KV_INDICES)
 
 
 def _gather(parts: tuple[Formula, ...], operands: list[Operand], sized: list[Pattern], heads: int) -> int:
@@ -231,7 +244,7 @@ def _warn_if_unplaced(held: Operand, geometry: Geometry) -> None:
     )
 
 
-def _check_values(held: Operand, *, scan_natively: bool) -> None:
+def check_values(held: Operand, *, scan_natively: bool) -> None:
     """Runs the operand's own check. On a GPU that syncs, so it needs PYMASK_CHECK=1."""
     check, tensor = held.role.check_values, held.tensor
     if check is None:
@@ -245,7 +258,7 @@ def _check_values(held: Operand, *, scan_natively: bool) -> None:
         requirement.enforce()
 
 
-def _common_device(
+def common_device(
     operands: list[Operand], given: object, beside: tuple[str, Tensor] | None
 ) -> tuple[torch.device, bool]:
     """The mask's device, and whether an operand must be copied there. Only `given` allows that for any."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core.expression import AllOf, Branch, ByHead, Not
 from .._core.geometry import START, Geometry, Origin
-from .._core.opcodes import EMPTY, FULL, LISTED, PARTIAL
+from .._core.opcodes import EMPTY, FULL, PARTIAL
 from .._core.pattern import Formula
 from .._core.rules import EVERY, Cells, Rule, ancestor_jumps
 from .._core.tracing import statically_known_true
@@ -24,7 +24,7 @@ def rule_of(request: Request) -> Rule:
     if request.rule is None:
         geometry = request.geometry
         request.rule = rule = _define(request.formula, geometry)
-        if geometry.columns.placing == LISTED:
+        if geometry.columns.has_empty_slots:
             is_filled = geometry.columns.positions(geometry.device) >= 0
             request.rule = lambda cells: rule(cells) & cells.key(is_filled)
     return request.rule

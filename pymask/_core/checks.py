@@ -59,8 +59,8 @@ def length(name: str, value: Any) -> int:
 
 
 def flag(name: str, value: object) -> bool:
-    if value is True or value is False:
-        return value
+    if isinstance(value, (bool, torch.SymBool)):
+        return True if value else False  # noqa: SIM210 (dynamo's `bool` would stay symbolic)
     if getattr(value, "shape", None) == () and str(getattr(value, "dtype", "")) == "bool":
         return bool(value)
     raise TypeError(f"{name} must be True or False, got {describe(value)}")

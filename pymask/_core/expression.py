@@ -123,6 +123,18 @@ def for_head(node: Expression[_Own], head: int) -> Expression[_Own]:
     return rebuilt(node, [for_head(part, head) for part in node.parts])
 
 
+def with_heads(node: Expression[_Own], heads: tuple[int, ...]) -> Expression[_Own]:
+    """The expression in which each ByHead has only these heads."""
+    if not isinstance(node, Branch):
+        return node
+    parts: list[Expression[_Own]] = [with_heads(part, heads) for part in node.parts]
+    if not isinstance(node, ByHead):
+        return rebuilt(node, parts)
+    used = sorted({node.choices[head] for head in heads})
+    choices = tuple([used.index(node.choices[head]) for head in heads])
+    return parts[used[0]] if len(heads) == 1 else ByHead(tuple([parts[index] for index in used]), choices)
+
+
 def split_heads(node: Expression[_Own]) -> tuple[list[Expression[_Own]], list[int]]:
     """The distinct expressions that the heads follow, and each head's index among them."""
     choosers = [below.choices for below in nodes(node) if isinstance(below, ByHead)]

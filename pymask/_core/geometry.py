@@ -24,6 +24,7 @@ class Axis:
     placing: int = COUNTED  # index i is at offset + i, SHIFTED also by places[b], or LISTED at places[b, i]
     places: Operand | None = None  # the tensor of offsets or positions, unless it is COUNTED
     is_implied: bool = False  # the caller gave no offset, so its end is that of the other axis
+    has_empty_slots: bool = False  # a negative position is hidden, which a lowered mask says by itself
 
     def positions(self, device: torch.device) -> Tensor:
         """A new int64 tensor, `[1 or B, length]`."""

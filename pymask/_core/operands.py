@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._compat import assert_on_device
 from .checks import INTEGERS, MAX_LENGTH, MAX_OFFSET, describe
 from .tracing import has_values, is_capturing, mode_for, statically_known_true
 
@@ -59,18 +60,21 @@ class Operand:
         self.tensor = tensor
         self.portable = portable
 
-    def to(self, device: torch.device) -> "Operand":
+    def has_samples(self) -> bool:
+        return self.tensor.dim() >= self.role.batched_from
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Operand":
         tensor = self.tensor
         if tensor.device == device:
             return self
         if device.type != "cuda" or not tensor.is_cpu or not has_values(mode_for()):
-            return Operand(self.role, tensor.to(device))
+            return Operand(self.role, tensor.to(device, non_blocking=non_blocking))
         if is_capturing(device):
             raise ValueError(
                 f"{self.role.name} must be a CUDA tensor during graph capture, got data on the CPU"
             )
         # Pageable memory is staged before the copy returns, so the GPU need not be waited for.
-        return Operand(self.role, tensor.to(device, non_blocking=not tensor.is_pinned()))
+        return Operand(self.role, tensor.to(device, non_blocking=non_blocking or not tensor.is_pinned()))
 
     def __repr__(self) -> str:
         return f"tensor{list(self.tensor.shape)}"
@@ -84,6 +88,8 @@ def operand(role: Role, value: object) -> Operand:
         tensor, portable = value, False
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise TypeError(f"{role.name} must be a dense tensor, got a sparse or nested one")
+        if type(tensor).__name__ == "DTensor":
+            raise TypeError(f"{role.name} must be a plain tensor, got a DTensor. Pass its full_tensor()")
         if tensor.requires_grad:
             tensor = tensor.detach()
     else:
@@ -166,6 +172,14 @@ def _holds_numbers(value: object, depth: int = 0) -> bool:
     if isinstance(value, (list, tuple)):
         return depth > 2 or all(_holds_numbers(item, depth + 1) for item in value)
     return isinstance(value, (int, float, range, Tensor))
+
+
+def require(holds: Tensor, message: str) -> None:
+    """Checks a 0-dim bool: by a ValueError on the CPU, and without a sync on a GPU and in traced code."""
+    if not (holds.is_cpu and has_values(mode_for([holds]))):
+        assert_on_device(holds, message)
+    elif not holds:
+        raise ValueError(message)
 
 
 def check_flags(name: str, valid: Tensor) -> Iterator[Requirement]:

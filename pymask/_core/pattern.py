@@ -30,6 +30,7 @@ class Pattern:
     # geometry. Masks of equal keys share their code, which is a third of a decode step's time.
     cache_key: Hashable = None
     has_sizes: bool = False  # whether `fit` and `warning` must be asked
+    has_query_ids: ClassVar[bool] = False  # whether its rows are matched to keys by something but position
     calls_function: bool = False  # whether it reads things that are not among its operands
 
     def __init_subclass__(cls) -> None:
@@ -54,6 +55,18 @@ class Pattern:
         return ""
 
     def at(self, positions: Operand) -> "Pattern":
+        return self
+
+    def planes(self) -> tuple[int, int]:
+        """The batch and the heads that it was told, and that no operand shows."""
+        return 1, 1
+
+    def with_planes(self, samples: "Index", heads: "Index") -> "Pattern":
+        """Takes some of those. Its operands are not its concern."""
+        return self
+
+    def with_explicit_samples(self) -> "Pattern":
+        """The same pattern, with a row of its operands for each sample."""
         return self
 
     def arguments(self) -> dict[str, Any]:
@@ -126,11 +139,18 @@ class AtPositions(Pattern):
     def with_operands(self, change: Callable[[Operand], Operand]) -> Pattern:
         return self.pattern.with_operands(change).at(change(self.positions))
 
+    def planes(self) -> tuple[int, int]:
+        return self.pattern.planes()
+
+    def with_planes(self, samples: "Index", heads: "Index") -> Pattern:
+        return self.pattern.with_planes(samples, heads).at(self.positions)
+
     def __repr__(self) -> str:
         return f"{self.pattern!r}.at({self.positions!r})"
 
 
 Formula: TypeAlias = Expression[Pattern]
+Index: TypeAlias = slice | Tensor | None  # of samples or heads, where None is all
 
 
 def check_rows(name: str, entries: int, geometry: Geometry, block: int = 1) -> None:
@@ -154,6 +174,11 @@ def map_operands(formula: Formula, change: Callable[[Operand], Operand]) -> Form
         return done[-1][1]
 
     return map_leaves(formula, lambda pattern: pattern.with_operands(change_once))
+
+
+def reads_query_positions(formula: Formula) -> bool:
+    placed = [each.pattern if isinstance(each, AtPositions) else each for each in leaves(formula)]
+    return any(isinstance(pattern, PositionPattern) and pattern.reads_query for pattern in placed)
 
 
 def size_within_limit(formula: Formula) -> int:

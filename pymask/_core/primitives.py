@@ -5,12 +5,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .expression import Expression, leaves
+from .expression import Expression, leaves, map_leaves
 from .geometry import Axis
 from .opcodes import Reads, Relation
 from .rules import read
@@ -74,6 +74,9 @@ class Primitive:
         """What the kernels get, in the order in which csrc/python/decode.cpp reads it."""
         raise NotImplementedError
 
+    def arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__match_args__}  # type: ignore[attr-defined]
+
     def tensors(self) -> list[Tensor]:
         held = [field.tensor if isinstance(field, Source) else field for field in self.fields()]
         return [field for field in held if isinstance(field, Tensor)]
@@ -87,6 +90,27 @@ Lowered: TypeAlias = Expression[Primitive]
 
 def ignores_query(lowered: Lowered) -> bool:
     return all(test.ignores_query for test in leaves(lowered))
+
+
+def map_tensors(lowered: Lowered, change: Callable[[Tensor, bool], Tensor]) -> Lowered:
+    """Applies `change` once to each tensor, and tells it whether the first dimension is the batch."""
+    done: list[tuple[Tensor, bool, Tensor]] = []
+
+    def changed(name: str, value: Any) -> Any:
+        if isinstance(value, Source) and value.tensor is not None:
+            return Source(value.reads, changed(name, value.tensor), value.holds_run_starts)
+        if not isinstance(value, Tensor):
+            return value
+        has_samples = value.dim() > (0 if name in ("limits", "shift") else 1)
+        for known, had_samples, result in done:
+            if known is value and had_samples == has_samples:
+                return result
+        done.append((value, has_samples, change(value, has_samples)))
+        return done[-1][2]
+
+    return map_leaves(
+        lowered, lambda test: type(test)(*[changed(name, value) for name, value in test.arguments().items()])
+    )
 
 
 @dataclass(slots=True, eq=False)

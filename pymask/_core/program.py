@@ -8,7 +8,7 @@ from torch import Tensor
 from .checks import INT64_MAX
 from .expression import AllOf, Branch, ByHead, Not, all_of, factors, leaves, map_leaves, split_heads
 from .geometry import Geometry
-from .opcodes import AND, LISTED, OR, PUSH, Relation
+from .opcodes import AND, OR, PUSH, Relation
 from .pattern import Formula, Pattern
 from .primitives import POSITION, Ancestor, KeyWithin, Lowered, Primitive, Source
 from .tracing import EAGER
@@ -32,7 +32,7 @@ def lower(formula: Formula, geometry: Geometry) -> Lowered:
         return done[-1][1]
 
     lowered = map_leaves(formula, lower_once)
-    if geometry.columns.placing == LISTED:  # a negative position is an empty slot
+    if geometry.columns.has_empty_slots:
         return all_of(lowered, KeyWithin(POSITION, 0, INT64_MAX))
     return lowered
 
@@ -71,7 +71,7 @@ def _cache_key(parts: tuple[Formula, ...], tensors: list[Tensor]) -> Hashable:
 def program_for(formula: Formula, geometry: Geometry, rank_tree: Callable[[Tensor], Tensor]) -> Program:
     """Lowers and encodes a formula. Its code is cached where its patterns' keys alone decide it."""
     tensors: list[Tensor] = []
-    is_cacheable = geometry.mode is EAGER and geometry.columns.placing != LISTED
+    is_cacheable = geometry.mode is EAGER and not geometry.columns.has_empty_slots
     key = _cache_key(factors(formula), tensors) if is_cacheable else None
     if key is None:
         return encode(lower(formula, geometry), rank_tree)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._backends import native
 from .._core.checks import MAX_LENGTH, integer
 from .._core.geometry import Geometry, as_rows
-from .._core.operands import Requirement, Role, TensorLike, operand, per_token
+from .._core.operands import Operand, Requirement, Role, TensorLike, operand, per_token
 from .._core.pattern import Pattern, check_rows
 from .._core.primitives import Band, Lowered, SameGroup, SameSegment, at_index, at_position
 from .._core.rules import Rule, count_at_most, equal, only_for, read
@@ -17,13 +17,13 @@ from .._core.tracing import ATEN_ONLY, is_capturing
 from .._mask import Mask
 
 
-def _check_boundaries(name: str, cu_seqlens: Tensor) -> Iterator[Requirement]:
+def check_boundaries(name: str, cu_seqlens: Tensor) -> Iterator[Requirement]:
     boundaries = cu_seqlens.long()
     yield Requirement(boundaries[:1] != 0, cu_seqlens, f"{name} must start at 0")
     yield Requirement(boundaries < boundaries.cummax(0).values, cu_seqlens, f"{name} must be sorted")
 
 
-def _check_lengths(name: str, lengths: Tensor) -> Iterator[Requirement]:
+def check_lengths(name: str, lengths: Tensor) -> Iterator[Requirement]:
     signed = lengths.long()
     yield Requirement(
         (signed < 0) | (signed > MAX_LENGTH), lengths, f"{name} must each be from 0 to {MAX_LENGTH}"
@@ -31,9 +31,9 @@ def _check_lengths(name: str, lengths: Tensor) -> Iterator[Requirement]:
 
 
 _QUERY_IDS = Role("query_ids", (1, 2), "[Q] or [B, Q]", 2)
-_LENGTHS = Role("lengths", (1, 2), "[n] or [B, n]", 2, _check_lengths)
+_LENGTHS = Role("lengths", (1, 2), "[n] or [B, n]", 2, check_lengths)
 _DOCUMENT_IDS, _GROUP_IDS, _POSITION_IDS = per_token("ids", None), per_token("ids"), per_token("position_ids")
-_CU_SEQLENS = Role("cu_seqlens", (1,), "1-D", 2, _check_boundaries)
+_CU_SEQLENS = Role("cu_seqlens", (1,), "1-D", 2, check_boundaries)
 
 
 def documents(
@@ -126,7 +126,7 @@ class DocumentIds(Pattern):
 
 class CrossDocuments(Pattern):
     name = "documents"
-    has_sizes = True
+    has_sizes = has_query_ids = True
 
     def __init__(self, ids: object, *, query_ids: object) -> None:
         self.ids, self.query_ids = operand(_DOCUMENT_IDS, ids), operand(_QUERY_IDS, query_ids)
@@ -219,6 +219,12 @@ class FlattenedBoundaries(DocumentBoundaries):
 
     def warning(self, geometry: Geometry, batch: int | None) -> str:
         return ""
+
+    def with_explicit_samples(self) -> Pattern:
+        ends = self.cu_seqlens.tensor.long()
+        starts = torch.arange(0, max(int(ends[-1]), 1), self.seq_len, device=ends.device)[:, None]
+        lengths = (ends - starts).clamp(0, self.seq_len).diff()
+        return DocumentLengths(lengths=Operand(_LENGTHS, lengths, self.cu_seqlens.portable))
 
     def _starts(self, geometry: Geometry) -> Tensor:
         """Each sample's first token, `[B, 1]`. Boundaries of one sample go with any batch."""

@@ -133,18 +133,24 @@ def export(strict):
     return torch.export.export(Masks(), inputs(9), dynamic_shapes=(length, length, None, None), strict=strict)
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_export_holds_only_aten(fresh_dynamo, strict):
-    program = export(strict)
+def assert_holds_only_aten(program):
     targets = [node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
     assert {target.namespace for target in targets} == {"aten"}
     for length in (3, 21):
         assert_right(program.module()(*inputs(length)), inputs(length))
 
 
-@pytest.mark.slow
-def test_an_export_loads_without_pymask(tmp_path):
-    torch.export.save(export(strict=False), tmp_path / "masks.pt2")
+def test_a_strict_export_holds_only_aten(fresh_dynamo):
+    assert_holds_only_aten(export(strict=True))
+
+
+def test_an_export_loads_without_pymask_and_converts_to_onnx(fresh_dynamo, tmp_path):
+    import onnxruntime
+
+    program = export(strict=False)  # once for all three, since it takes long
+    assert_holds_only_aten(program)
+
+    torch.export.save(program, tmp_path / "masks.pt2")
     torch.save(inputs(13), tmp_path / "inputs.pt")
     script = (
         "import sys, torch; sys.modules['pymask'] = None;"
@@ -153,12 +159,7 @@ def test_an_export_loads_without_pymask(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert_right(torch.load(tmp_path / "outputs.pt"), inputs(13))
 
-
-@pytest.mark.slow
-def test_onnx_at_a_second_length():
-    import onnxruntime
-
-    model = torch.onnx.export(export(strict=False), verbose=False).model_proto.SerializeToString()
+    model = torch.onnx.export(program, verbose=False).model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     feed = {slot.name: tensor.numpy() for slot, tensor in zip(session.get_inputs(), inputs(21), strict=True)}
     assert_right(map(torch.from_numpy, session.run(None, feed)), inputs(21))
@@ -176,6 +177,7 @@ def test_make_fx_sees_the_op(mode):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_jit_trace_at_a_second_length():
     assert_right(torch.jit.trace(Masks(), inputs(9))(*inputs(14)), inputs(14))
 
