@@ -1,8 +1,9 @@
-"""Patterns that look at one side alone."""
+"""Patterns that test the query and the key each alone."""
 
 from torch import Tensor
 
 from .._core.checks import INT64_MAX, INT64_MIN, integer
+from .._core.expression import any_of
 from .._core.geometry import Geometry, as_column, as_rows
 from .._core.operands import Operand, TensorLike, flags, is_array, operand, per_sample
 from .._core.pattern import Pattern, PositionPattern, check_rows
@@ -21,7 +22,7 @@ from .._core.rules import Rule, keys_where, read
 from .._mask import Mask
 
 _VALID, _LENGTHS, _LENGTH = flags("valid"), per_sample("lengths"), per_sample("length")
-_VALID_ROWS = flags("valid", by_position=False)
+_VALID_ROWS, _GLOBAL = flags("valid", by_position=False), flags("flags")
 
 
 def padding(valid: TensorLike | None = None, *, lengths: TensorLike | None = None) -> Mask:
@@ -117,6 +118,46 @@ class QueryPadding(Pattern):
 
     def lower(self, geometry: Geometry) -> Lowered:
         return QueryFlag(at_index(_readable(self.valid.tensor)))
+
+
+def global_tokens(flags: TensorLike) -> Mask:
+    """Flagged tokens see every key, and every query sees them: `flags[b, q] or flags[b, k]`.
+
+    With `|`, those are Longformer's global tokens, or the text of a joint text and video model.
+
+    Args:
+        flags: `[N]` or `[B, N]`, with 1 for a global token and 0 for any other.
+
+    Returns:
+        A Mask.
+
+    Raises:
+        TypeError: `flags` is not an array of numbers.
+        ValueError: Its rank is wrong. An output raises it too if it holds anything but 0 and 1.
+
+    >>> print((window(left=0, right=0) | global_tokens([1, 0, 0, 0])).draw(4))
+    ■■■■
+    ■■··
+    ■·■·
+    ■··■
+    """
+    return Mask(GlobalTokens(flags))
+
+
+class GlobalTokens(Pattern):
+    name = "global_tokens"
+
+    def __init__(self, flags: object) -> None:
+        self.flags = operand(_GLOBAL, flags)
+        self.operands = (self.flags,)
+
+    def define(self, geometry: Geometry) -> Rule:
+        of_query, of_key = (read(self.flags.tensor != 0, places)[0] != 0 for places in geometry.positions())
+        return lambda cells: cells.query(of_query) | cells.key(of_key)
+
+    def lower(self, geometry: Geometry) -> Lowered:
+        source = at_position(_readable(self.flags.tensor))
+        return any_of(QueryFlag(source), KeyFlag(source))
 
 
 def prefix(length: int | TensorLike) -> Mask:
