@@ -12,10 +12,11 @@ from torch import Tensor
 import pymask
 
 from ._backends.binding import GeometryArgs, bind
-from ._core.checks import block_sizes
+from ._core.checks import block_sizes, length
 from ._core.optional import flex_attention
 from ._outputs.block_mask import to_block_mask
 from ._outputs.scripts import load_mask_mod
+from ._patterns.functions.evaluation import with_both_branches
 
 __all__ = ["create_block_mask", "create_mask", "load_mask_mod"]
 
@@ -82,18 +83,27 @@ def create_mask(
         device: Where the mask is built. It defaults to the accelerator, if there is one.
 
     Returns:
-        A bool `[B, H, Q_LEN, KV_LEN]`, where True attends.
+        A bool `[B, H, Q_LEN, KV_LEN]`, where True attends. As in torch, it is expanded along each axis
+        that the function does not use.
 
     Raises:
         TypeError, ValueError: An argument is wrong. An error in the function is passed on as it is.
     """
-    try:
-        return _mask(mod_fn, B, H).to_dense(Q_LEN, KV_LEN, q_offset=0, device=_device(device))
-    except TypeError:  # torch takes functions that give no bool, and raises any real fault itself
-        pass
     from torch.nn.attention.flex_attention import create_mask as torch_create_mask
 
-    return torch_create_mask(mod_fn, B, H, Q_LEN, KV_LEN, _device(device))
+    device = _device(device)
+    try:
+        _mask(mod_fn, B, H)  # it checks the arguments
+        sizes = 1 if B is None else B, 1 if H is None else H, length("q_len", Q_LEN), length("kv_len", KV_LEN)
+        stored = list(sizes)
+        if all(size > 0 for size in sizes):
+            # torch stores an axis once if the function does not vary along it, which a corner shows.
+            corner = torch_create_mask(with_both_branches(mod_fn), *[min(size, 2) for size in sizes], device)  # type: ignore[call-arg]
+            stored = [size if corner.stride(dim) else 1 for dim, size in enumerate(sizes)]
+        batch, heads, rows, columns = stored
+        return _mask(mod_fn, batch, heads).to_dense(rows, columns, q_offset=0, device=device).expand(sizes)
+    except TypeError:  # torch takes functions that give no bool, and raises any real fault itself
+        return torch_create_mask(mod_fn, B, H, Q_LEN, KV_LEN, device)
 
 
 def _mask(function: Callable[..., Tensor], batch: int | None, heads: int | None) -> "pymask.Mask":

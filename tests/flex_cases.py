@@ -83,6 +83,10 @@ def flex_cases(device):
             causal | pm.groups(images.long()),
             lambda b, h, q, k: (k <= q) | (images[q] == images[k]) & (images[q] >= 0),
         ),
+        "global_tokens": (
+            pm.window(left=9, right=9) | pm.global_tokens(valid),
+            lambda b, h, q, k: (k >= q - 9) & (k <= q + 9) | (valid[b, q] != 0) | (valid[b, k] != 0),
+        ),
         "chunked": (causal & pm.chunked(100), lambda b, h, q, k: (k <= q) & (q // 100 == k // 100)),
         "block_causal": (pm.block_causal(100), lambda b, h, q, k: k // 100 <= q // 100),
         "prefix": (causal | pm.prefix(lengths[:, 1]), lambda b, h, q, k: (k <= q) | (k < limits[b])),

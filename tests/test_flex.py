@@ -51,3 +51,18 @@ def test_create_mask_takes_what_is_no_mask_mod(function):
     assert_same_bits(
         *(module.create_mask(function, 2, 1, 3, 4, "cpu").contiguous() for module in (pm.flex, theirs))
     )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda b, h, q, k: q >= k, lambda b, h, q, k: k > b, lambda b, h, q, k: q * h > 2, theirs.noop_mask],
+)
+@pytest.mark.parametrize("shape", [(3, 4, 5, 6), (None, 1, 1, 6), (2, 2, 0, 3)])
+def test_create_mask_stores_no_more_than_torchs(function, shape):
+    actual = pm.flex.create_mask(function, *shape, "cpu")
+    if 0 in shape:
+        assert actual.shape == shape
+        return
+    expected = theirs.create_mask(function, *shape, "cpu")
+    assert torch.equal(actual, expected)
+    assert actual.untyped_storage().nbytes() <= expected.untyped_storage().nbytes()

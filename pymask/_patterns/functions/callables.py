@@ -33,6 +33,12 @@ def name_of(func: Callable[..., Any]) -> str:
 
 
 @constant_when_compiled
+def is_cond(func: Callable[..., Any]) -> bool:
+    """Whether it is the operator that `torch.cond` calls."""
+    return func is getattr(torch.ops.higher_order, "cond", None)
+
+
+@constant_when_compiled
 def may_write(func: Callable[..., Any]) -> bool:
     """Whether it may change a tensor in place, when it is given no `out`."""
     return _may_write(func)

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._core.checks import describe
 from ..._core.tracing import statically_known_true
-from .callables import READS_NO_VALUE, name_of
+from .callables import READS_NO_VALUE, is_cond, name_of
 
 
 def flattened(argument: Any) -> list[Any]:
@@ -42,6 +42,42 @@ class _Unsized(TorchFunctionMode):
                 if item is index:
                     raise ValueError(f"the function uses {name}, so the call needs {size}, got None")
         return func(*args, **(kwargs or {}))
+
+
+class _CondAsWhere(TorchFunctionMode):
+    """Runs both branches of `torch.cond`. Under nested vmaps, torch's own rule mixes rows up with columns."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if not is_cond(func):
+            return func(*args, **(kwargs or {}))
+        condition, if_true, if_false, operands = args
+        with self:
+            one, other = if_true(*operands), if_false(*operands)
+        if isinstance(condition, Tensor):
+            return _chosen(condition.reshape(()) != 0, one, other)
+        return one if condition else other
+
+
+def _chosen(condition: Tensor, one: Any, other: Any) -> Any:
+    if isinstance(one, dict):
+        return {name: _chosen(condition, own, other[name]) for name, own in one.items()}
+    if isinstance(one, (tuple, list)):
+        return type(one)([_chosen(condition, *pair) for pair in zip(one, other, strict=True)])
+    return torch.where(condition, one, other)
+
+
+def with_both_branches(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Any:
+        with _CondAsWhere():
+            return function(b, h, q, k)
+
+    return call
 
 
 def guarded(function: Callable[..., Any], has_samples: bool, has_heads: bool) -> Callable[..., Any]:

@@ -1,9 +1,13 @@
 """Indexing a captured tensor, and searching a row of one."""
 
+import math
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ..._core.primitives import INDEX, Lowered, Ranges, Table, at_index
+from ..._core.tracing import statically_known_true
 from .sides import KEY, QUERY, Side, Term, Value, axes_of, side_of
 
 _MAX_ENTRIES = 2**31 - 1
@@ -29,10 +33,30 @@ class Lookup(Value):
                 raise MemoryError("it reads a long row of a table for every token")
         return side_of(self.axes, self.table[tuple(indices)])
 
+    def _dims(self) -> tuple[list[int], list[int]]:
+        """The table's dimensions that rows index, and those that keys do."""
+        of_keys = [dim for dim, index in enumerate(self.indices) if axes_of(index) & KEY]
+        return [dim for dim in range(len(self.indices)) if dim not in of_keys], of_keys
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Lookup":
+        """Changes each entry of a table that both sides index. Rows that no query asks for are not read."""
+        of_rows, of_keys = self._dims()
+        terms = [self.indices[dim] for dim in of_rows]
+        shape = torch.broadcast_shapes(*[term.data().shape for term in terms if isinstance(term, Side)])
+        if not statically_known_true(
+            2 * math.prod(shape) <= math.prod([self.table.shape[d] for d in of_rows])
+        ):
+            return Lookup(change(self.table), self.indices)
+        table = self.table.permute([*of_rows, *of_keys, *range(len(self.indices), self.table.dim())])
+        asked = table[tuple([term.data() if isinstance(term, Side) else term for term in terms])].flatten(
+            0, 2
+        )
+        row = side_of(axes_of(*terms), torch.arange(asked.shape[0], device=asked.device).view(shape))
+        return Lookup(change(asked), (row, *[self.indices[dim] for dim in of_keys]))
+
     def as_test(self) -> Lowered | None:
         """The Table primitive of a bool tensor that both sides index."""
-        of_keys = [dim for dim, index in enumerate(self.indices) if axes_of(index) & KEY]
-        of_rows = [dim for dim in range(len(self.indices)) if dim not in of_keys]
+        of_rows, of_keys = self._dims()
         (row, rows), (column, columns) = self._flat_index(of_rows), self._flat_index(of_keys)
         if rows > _MAX_ENTRIES or columns > _MAX_ENTRIES:
             return None

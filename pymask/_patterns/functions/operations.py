@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ..._core.checks import FLOATS, INT64_MAX, INT64_MIN
 from ..._core.expression import ALWAYS, NEVER, all_of, any_of, leaves, negated
 from ..._core.primitives import Lowered, Primitive
 from .lookups import Lookup, matches
@@ -56,6 +57,7 @@ _SPELLINGS = {
 NAMES = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others.split())}
 
 _MIRRORED = {"eq": "eq", "ne": "ne", "le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _NEVER_GROW = ("abs", "clamp", "minimum", "maximum", "where")
 
 
@@ -188,11 +190,38 @@ def on_one_side(name: str, operands: list[Any], run: Callable[[], torch.Tensor])
     return side_of(axes, run(), max_abs if name in _NEVER_GROW else None)
 
 
+def _as_ranks(name: str, operands: list[Any]) -> list[Side] | None:
+    """For comparing two single floats, or wide unsigned ids: int64 values that compare the same."""
+    if not all(isinstance(operand, Side) and len(operand.shape) == 0 for operand in operands):
+        return None
+    one, other = operands
+    if one.dtype == other.dtype and one.dtype in _UNSIGNED and name in ("eq", "ne"):
+        return [side_of(side.axes, side.data().long()) for side in operands]
+    if not all(side.dtype in FLOATS or side.dtype in INT_DTYPES for side in operands):
+        return None
+    dtype = torch.promote_types(one.dtype, other.dtype)
+    if dtype not in FLOATS:
+        return None
+
+    def rank(side: Side, of_nan: int) -> Side:
+        values = side.data().to(dtype).double()
+        bits = values.view(torch.int64)  # a sign, and a magnitude that counts up
+        return side_of(
+            side.axes, torch.where(bits < 0, -(bits & INT64_MAX), bits).masked_fill(values.isnan(), of_nan)
+        )
+
+    # NaN goes to the end at which the comparison fails.
+    ends = (INT64_MIN, INT64_MAX) if name in ("ge", "gt") else (INT64_MAX, INT64_MIN)
+    return [rank(one, ends[0]), rank(other, ends[1])]
+
+
 def across_sides(name: str, operands: list[Any], kv_len: int) -> Value | None:
     axes = axes_of(*operands)
     are_sides = all(isinstance(operand, Side) and operand.dtype in INT_DTYPES for operand in operands)
     if name == "eq" and are_sides and len(operands[0].shape) + len(operands[1].shape) > 0:
         return matches(*operands)
+    if name in _MIRRORED and (ranks := _as_ranks(name, operands)) is not None:
+        operands = ranks
     if not _are_exact(operands):
         return None
     if all(_is_integer(operand) for operand in operands):

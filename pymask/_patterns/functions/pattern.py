@@ -1,5 +1,6 @@
 """The pattern of a FlexAttention function."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +12,12 @@ from torch.compiler import is_dynamo_compiling
 from ..._core.checks import describe, length
 from ..._core.expression import all_of, bounded, leaves
 from ..._core.geometry import Geometry
-from ..._core.pattern import PositionPattern
+from ..._core.pattern import Index, PositionPattern
 from ..._core.primitives import POSITION, KeyFlag, Lowered, Opaque, Primitive, QueryFlag, Source, at_position
 from ..._core.rules import Cells, Rule
 from ..._core.tracing import ATEN_ONLY, is_jit_tracing
 from ..._mask import Mask
-from .evaluation import evaluate, guarded
+from .evaluation import evaluate, guarded, with_both_branches
 from .operations import Undecided
 from .sides import SAMPLE
 from .splitter import Split, split
@@ -67,15 +68,28 @@ class MaskMod(PositionPattern):
         self.batch_size = None if batch_size is None else length("batch_size", batch_size)
         self.num_heads = None if num_heads is None else length("num_heads", num_heads)
 
-    def _sizes(self) -> tuple[int, int]:
+    def planes(self) -> tuple[int, int]:
         return (
             1 if self.batch_size is None else self.batch_size,
             1 if self.num_heads is None else self.num_heads,
         )
 
-    def _guarded(self) -> Callable[..., Any]:
+    def with_planes(self, samples: Index, heads: Index) -> "MaskMod":
+        tables, sizes = [], []
+        for index, size in ((samples, self.batch_size), (heads, self.num_heads)):
+            table = None if index is None or size is None or size == 1 else index
+            table = torch.arange(size, device="cpu")[table] if isinstance(table, slice) else table  # type: ignore[arg-type]
+            tables.append(table)
+            sizes.append(size if table is None else table.shape[0])
+        if tables[0] is None and tables[1] is None:
+            return self
+        return MaskMod(
+            functools.partial(_on_planes, self.function, *tables), batch_size=sizes[0], num_heads=sizes[1]
+        )
+
+    def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return guarded(
-            self.function, has_samples=self.batch_size is not None, has_heads=self.num_heads is not None
+            function, has_samples=self.batch_size is not None, has_heads=self.num_heads is not None
         )
 
     def fit(self, geometry: Geometry, batch: int | None) -> tuple[int, int]:
@@ -95,23 +109,24 @@ class MaskMod(PositionPattern):
                 f"kv_len={columns.length}. For queries that follow a cache, pass q_offset={last}. "
                 f"To align them to the top left, as FlexAttention does, pass q_offset={first}"
             )
-        return self._sizes()
+        return self.planes()
 
     def define_on(self, q: Tensor, k: Tensor, geometry: Geometry) -> Rule:
-        batch, heads = self._sizes()
+        batch, heads = self.planes()
         samples, own_heads = (torch.arange(count, device=geometry.device) for count in (batch, heads))
+        function = self._guarded(with_both_branches(self.function))
 
         def rule(cells: Cells) -> Tensor:
             chosen = cells.planes(samples[:, None])[:, 0], cells.planes(own_heads[None])[0]
-            return evaluate(self._guarded(), *chosen, cells.query(q)[:, 0, :, 0], cells.key(k)[:, 0, 0])
+            return evaluate(function, *chosen, cells.query(q)[:, 0, :, 0], cells.key(k)[:, 0, 0])
 
         return rule
 
     def lower_on(self, at: Source, geometry: Geometry) -> Lowered:
-        batch, heads = self._sizes()
+        batch, heads = self.planes()
         lowered: Lowered = Undecided("only ATen ops may be traced")
         if geometry.mode is not ATEN_ONLY:
-            lowered = split(self._guarded(), at, geometry, batch, heads).lowered
+            lowered = split(self._guarded(self.function), at, geometry, batch, heads).lowered
         if at.tensor is not None:  # a token outside the table has no position to pass
             inside = at_position(torch.ones_like(at.tensor, dtype=torch.bool))
             lowered = all_of(lowered, QueryFlag(inside), KeyFlag(inside))
@@ -135,6 +150,15 @@ class MaskMod(PositionPattern):
         )
 
 
+def _on_planes(
+    function: Any, samples: Tensor | None, heads: Tensor | None, b: Any, h: Any, q: Any, k: Any
+) -> Any:
+    """A mask_mod on some of another's samples and heads. Pickles name this."""
+    b = b if samples is None else samples.to(b.device)[b]
+    return function(b, h if heads is None else heads.to(h.device)[h], q, k)
+
+
+_on_planes.__module__ = "pymask"
 _ONE_CELL = Cells(slice(1), slice(1), slice(1), slice(1))
 
 
@@ -171,7 +195,7 @@ class SplitFunction(MaskMod):
         return SplitFunction(function, batch, Split(result.lowered, result.axes, is_general))
 
     def fit(self, geometry: Geometry, batch: int | None) -> tuple[int, int]:
-        return self._sizes()
+        return self.planes()
 
     def lower_on(self, at: Source, geometry: Geometry) -> Lowered:
         return self.lowered

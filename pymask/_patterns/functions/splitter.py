@@ -14,12 +14,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from ..._compat import flex_indexing, version_of
-from ..._core.checks import MAX_OFFSET
+from ..._core.checks import MAX_OFFSET, is_readable_scalar
 from ..._core.expression import ALWAYS, NEVER
 from ..._core.geometry import Axis, Geometry
 from ..._core.opcodes import COUNTED, SHIFTED
 from ..._core.primitives import POSITION, Lowered, Source, at_position
-from .callables import READS_NO_VALUE, may_write, name_of
+from .callables import READS_NO_VALUE, is_cond, may_write, name_of
 from .evaluation import flattened
 from .lookups import Lookup, Matches
 from .operations import (
@@ -117,7 +117,7 @@ def _run(function: Callable[..., Any], splitter: "_Splitter", heads: int) -> Spl
             return _undecided("it changes a tensor where the splitter cannot see")
         if test is not None and not splitter.has_failed:
             return Split(test, value.axes, not splitter.used_geometry)
-        reason = "its result is no single bool"
+        reason = "it does what cannot be followed" if splitter.has_failed else "its result is no single bool"
     except Exception as error:  # if the function is at fault, evaluating it will raise this again
         reason = f"it raised {type(error).__name__} on stand-ins"
     return _undecided(reason)
@@ -138,6 +138,15 @@ def _bitwise_op(func: Callable[..., Tensor], one: Any, other: Any) -> Side | Non
     if isinstance(other, Side) and other.axes == one.axes and other.is_integer():
         return side_of(one.axes, func(one.data(), other.data()))
     return side_of(one.axes, func(one.data(), other)) if type(other) is int and 0 <= other < 2**63 else None
+
+
+def _fits(scalar: object, dtype: torch.dtype) -> bool:
+    """Whether it is a wider 0-dim tensor, with a value that is the same if torch narrows it."""
+    if not (isinstance(scalar, Tensor) and dtype in INT_DTYPES and scalar.dtype in INT_DTYPES):
+        return False
+    if torch.promote_types(dtype, scalar.dtype) == dtype or not is_readable_scalar(scalar):
+        return False
+    return torch.iinfo(dtype).min <= int(scalar) <= torch.iinfo(dtype).max
 
 
 def _mapped(change: Callable[[Any], Any], argument: Any) -> Any:
@@ -213,6 +222,9 @@ class _Splitter(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if is_cond(func):  # dynamo lets nobody catch what is raised in here
+            self.has_failed = True
+            return args[0]
         try:
             return self._apply(func, args, kwargs or {})
         except Exception:
@@ -359,7 +371,7 @@ class _Splitter(TorchFunctionMode):
         if isinstance(first, Lookup) and first.axes & BOTH == BOTH and not kwargs:
             is_against_number = NAMES.get(name) in _COMPARISONS and type(operands[1]) in (int, float)
             if is_against_number or name == "bool":
-                return Lookup(func(first.table, *args[1:]), first.indices)
+                return first.mapped(lambda entries: func(entries, *args[1:]))
         if name == "bool" and isinstance(first, Value) and first.dtype is torch.bool and len(operands) == 1:
             return first
         if name == "div" and kwargs == {"rounding_mode": "floor"}:
@@ -385,6 +397,8 @@ class _Splitter(TorchFunctionMode):
             if isinstance(bound, bool):
                 return self._constant(bound, operands[0].axes)
             operands[1] = operands[1] if bound is None else bound
+        if name in _COMPARISONS and isinstance(operands[0], Value) and _fits(operands[1], operands[0].dtype):
+            self.used_geometry, operands[1] = True, int(operands[1])
         widest = torch.bool
         for operand in operands:
             if isinstance(operand, Value) and operand.dtype in INT_DTYPES:

@@ -1,6 +1,7 @@
 """from_mask_mod against torch's own evaluation of the same function."""
 
 import functools
+import itertools
 import math
 import pickle
 import random
@@ -52,6 +53,7 @@ IDS = torch.tensor([0, 0, 1, 1, 1, 2] * 7)
 EXTREME = torch.tensor([-(2**63), 2**63 - 1, 0, -1, 2**62] * 8)
 NARROW = torch.tensor([-128, 127, 100, -100, 0] * 8, dtype=torch.int8)
 REAL = torch.tensor([0.1, torch.nan, 2.0**24, 2.0**24 + 2, -0.0] * 8)
+UNSIGNED, SCORES = EXTREME.to(torch.uint64), (torch.arange(3200) * 0.37 % 1).view(2, 40, 40)
 TABLE = torch.arange(1600).view(40, 40) % 7 < 3
 
 
@@ -158,6 +160,13 @@ SPLIT = {
     "negative indices": lambda b, h, q, k: (IDS[q - 3] == IDS[-k]) & TABLE[-q, k - 40],
     "floats on one side": lambda b, h, q, k: (REAL[q] > 0) | ((q / 4).floor().long() == k // 4),
     "residues": lambda b, h, q, k: ((q - k).abs() % 5 < 2) ^ ((q + k) % 3 == 1),
+    "NaN": lambda b, h, q, k: ~(REAL[q] < REAL[k]),
+    "unsigned ids": lambda b, h, q, k: (
+        (UNSIGNED[q] == UNSIGNED[k]) ^ (IDS.to(torch.uint16)[q] != IDS.to(torch.uint16)[k])
+    ),
+    "int32 against a 0-dim int64": lambda b, h, q, k: IDS.int()[q] - IDS.int()[k] < IDS[5],
+    "a transposed table": lambda b, h, q, k: TABLE[k, q] ^ TABLE[k // 3, q // 2],
+    "some rows of a table": lambda b, h, q, k: SCORES[1, -q, k] > 0.5,
     "in place": in_place,
     "types": asks_about_types,
 }
@@ -168,9 +177,9 @@ OPAQUE = {
     "TorchScript": by_script,
     "an alias by bool": through_bool,
     "an alias by index": through_an_item,
+    "int8 against a 0-dim that it cannot hold": lambda b, h, q, k: NARROW[q] - NARROW[k] < torch.tensor(300),
     "product": lambda b, h, q, k: (q * k) % 3 == 0,
     "floats": lambda b, h, q, k: REAL[q] - REAL[k] >= 1,
-    "NaN": lambda b, h, q, k: ~(REAL[q] < REAL[k]),
     "Toeplitz": lambda b, h, q, k: TABLE[0][q - k] & (k <= q),
     "wrapping residue": lambda b, h, q, k: (EXTREME[q] - EXTREME[k]) % 3 == 0,
     "hundreds of terms": or_masks(*(lambda b, h, q, k, n=n: q * 7 - k * 3 == 2 * n for n in range(300))),
@@ -185,6 +194,8 @@ OPAQUE = {
 def test_awkward_functions_give_torchs_answer(kernel_device, monkeypatch, name):
     monkeypatch.setattr(opaque, "_TILE", 8)
     function = (SPLIT | OPAQUE)[name]
+    if torch.__version__ < "2.11" and name == "some rows of a table":
+        pytest.skip("this torch takes no int in an index")
     if kernel_device.type == "cpu":
         assert torch.equal(
             pm.from_mask_mod(function).to_dense(40), create_mask(function, 1, 1, 40, 40, "cpu")
@@ -211,6 +222,63 @@ def test_float_bounds_round_as_in_torch(name):
             return getattr(q + shift - k, name)(bound)
 
         assert torch.equal(pm.from_mask_mod(function).to_dense(6), create_mask(function, 1, 1, 6, 6, "cpu"))
+
+
+@pytest.mark.parametrize("name", ["eq", "ne", "le", "lt", "ge", "gt"])
+def test_floats_compare_as_in_torch(name):
+    values = torch.tensor(
+        [0.0, -0.0, 0.1, -0.1, 1e-42, 2.0**24 + 1, math.nan, math.inf, -math.inf], dtype=torch.float64
+    )
+    whole = torch.tensor([0, 1, -1, 2**24, 2**24 + 1, 2**53 + 1, 70000, -(2**63), 2**63 - 1])
+    sides = [
+        whole,
+        *(values.to(dtype) for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)),
+    ]
+    for one, other in itertools.product(sides, sides):
+
+        def function(b, h, q, k, one=one, other=other):
+            return getattr(one[q], name)(other[k])
+
+        assert is_split(function, length=9)
+        assert torch.equal(pm.from_mask_mod(function).to_dense(9), create_mask(function, 1, 1, 9, 9, "cpu"))
+
+
+def test_a_transposed_table_of_several_words():
+    table = torch.rand(210, 200) < 0.5
+    mask = pm.from_mask_mod(lambda b, h, q, k: table[k, q])
+    assert torch.equal(mask.to_dense(197, 205, q_offset=3, kv_offset=5)[0, 0], table.T[3:, 5:])
+    assert torch.equal(pm.from_dense(table.T).count(200, 210)[0, 0], table.sum(0))
+    assert pm.from_dense(table.T.tril(-128).T.contiguous().T).to_block_mask(
+        200, 210
+    ).kv_num_blocks.tolist() == [[[0, 1]]]
+
+
+def test_a_compared_table_is_read_only_in_the_rows_asked_for():
+    scores = torch.arange(-3, 5).expand(2**24, 8)
+    mask = pm.from_mask_mod(lambda b, h, q, k: scores[q, k] > 0)
+    assert rows_of(mask.to_dense(1, 8, q_offset=7)) == "00001111"
+    tests = leaves(bind(mask._formula, GeometryArgs(1, 8, 7)).lowered())
+    assert max(tensor.numel() for test in tests for tensor in test.tensors()) == 8
+
+
+def branching(b, h, q, k):
+    def early():
+        return torch.cond(h == 0, lambda k: k <= q, lambda k: IDS[k] == IDS[q], (k,))
+
+    return torch.cond(q < 4, early, lambda: k > q, ())
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_cond_chooses_for_each_cell(fresh_dynamo, is_compiled):
+    """torch's own create_mask fails on this, or pairs each row with the column of the same index."""
+    build = lambda: pm.from_mask_mod(branching, num_heads=2).to_dense(6, 9, q_offset=0)  # noqa: E731
+    q, k = torch.arange(6)[:, None], torch.arange(9)
+    expected = torch.where(q < 4, torch.stack([k <= q, IDS[k] == IDS[q]]), k > q)[None]
+    assert torch.equal(
+        (torch.compile(build, fullgraph=True, backend="eager") if is_compiled else build)(), expected
+    )
+    with pytest.raises(Exception, match="uses h"):
+        pm.from_mask_mod(branching).to_dense(6)
 
 
 def test_position_functions_lower_like_patterns():
@@ -334,10 +402,21 @@ def test_compiled_outputs_and_attention(fresh_dynamo, function):
     "function",
     [
         *(asks_about_types, through_a_view, lambda b, h, q, k: k <= q.real, by_keyword, by_overload),
-        *(through_bool, through_an_item, SPLIT["slices"], SPLIT["float bounds"]),
+        *(
+            through_bool,
+            through_an_item,
+            SPLIT["slices"],
+            SPLIT["float bounds"],
+            SPLIT["NaN"],
+            SPLIT["some rows of a table"],
+        ),
     ],
 )
 def test_compiled_code_is_not_fooled_by_stand_ins(fresh_dynamo, function):
+    if torch.__version__ < "2.13" and function is asks_about_types:
+        pytest.skip("this torch cannot compile `is` on a constant tensor")
+    if torch.__version__ < "2.11" and function is SPLIT["some rows of a table"]:
+        pytest.skip("this torch takes no int in an index")
     build = torch.compile(lambda: pm.from_mask_mod(function).to_dense(9), fullgraph=True, backend="eager")
     assert torch.equal(build(), create_mask(function, 1, 1, 9, 9, "cpu"))
 
@@ -351,6 +430,7 @@ def test_a_function_that_splits_reads_no_value(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_jit_trace_is_sent_to_export():
     with pytest.raises(RuntimeError, match=r"Use torch\.export"):
         torch.jit.trace(lambda x: pm.from_mask_mod(noop_mask).to_dense(x.shape[0]), torch.zeros(3))
