@@ -31,6 +31,20 @@ inline uint64_t pack_bytes(uint64_t bytes) {
   return top_bits * 0x0002040810204081 >> 56;
 }
 
+// Swaps bit j of word i with bit i of word j, by swapping ever smaller corners.
+inline void transpose(uint64_t (&square)[kWordKeys]) {
+  uint64_t low = UINT32_MAX;
+  for (int side = kWordKeys / 2; side > 0; side /= 2, low ^= low << side) {
+    for (int corner = 0; corner < kWordKeys; corner += 2 * side) {
+      for (int i = corner; i < corner + side; ++i) {
+        const uint64_t differing = (square[i] >> side ^ square[i + side]) & low;
+        square[i] ^= differing << side;
+        square[i + side] ^= differing;
+      }
+    }
+  }
+}
+
 // The bits of the 64 neighbouring entries at `entries`.
 template <class Bits>
 uint64_t pack_flags(const char* entries, Bits magnitude) {

@@ -27,6 +27,15 @@ inline bool counts_values(const Step& step, const Axis& columns) {
   return step.key.view == kNoView && keeps_key_value(step.relation) && counts_places(step, columns);
 }
 
+// Whether two steps give every key the same interval.
+inline bool have_same_keys(const Step& one, const Step& other) {
+  const auto is_plain = [](const Step& step) {
+    return step.relation != Relation::kMerge && step.key.view == kNoView &&
+           keeps_key_value(step.relation);
+  };
+  return is_plain(one) && is_plain(other) && one.key.reads == other.key.reads;
+}
+
 class KeyWords {
  public:
   // Neighbouring keys whose values are equal, or count up by one.
@@ -85,8 +94,12 @@ class KeyWords {
     } else {
       for_each_stretch(index, [&](const Stretch& stretch) {
         if (stretch.counts_up) {
-          bits |= bits_of<uint64_t>(overlap(ends, stretch.first_value, stretch.length))
-                  << stretch.first_bit;
+          // It has no branch, since the pages of a cache come in no order.
+          const int64_t first = stretch.first_value, low = greater(ends.low, first);
+          const int64_t high = lesser(ends.high, around(first, 0, stretch.length - 1).high);
+          const uint64_t run = UINT64_MAX >> (63 - distance(low, high)) % kWordKeys;
+          bits |= (run & -uint64_t(low <= high))
+                  << (stretch.first_bit + distance(first, low)) % kWordKeys;
         } else if (ends.contains(stretch.first_value)) {
           bits |= stretch.bits();
         }
@@ -97,6 +110,21 @@ class KeyWords {
 
   uint64_t bits_meeting(int64_t word, Interval side) const {
     return side.empty() ? 0 : bits_reaching(word, side);
+  }
+
+  // Of up to 64 rows, at least those whose sides meet a key of the word. The pages of a cache
+  // come in no order, so a word's bounds take in many rows that none of its stretches meets.
+  uint64_t rows_meeting(int64_t index, const Interval* sides, int64_t count) const {
+    if (words_[index].stretches < 2) return UINT64_MAX;
+    uint64_t rows = 0;
+    for_each_stretch(index, [&](const Stretch& stretch) {
+      const Interval keys =
+          around(stretch.first_value, 0, stretch.counts_up * (stretch.length - 1));
+      for (uint64_t i = 0; i < uint64_t(count); ++i) {
+        rows |= uint64_t((sides[i].low <= keys.high) & (keys.low <= sides[i].high)) << i;
+      }
+    });
+    return rows;
   }
 
   // Covers the keys that have a value, where each has a single one.

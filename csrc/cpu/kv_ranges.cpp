@@ -42,9 +42,18 @@ class QBlockRecorder {
     for (const Span span : both_) append(cover_, span);
     cells_ += row_cells_;
     common_ = next_common_;
+    cells_above_ = row_cells_;
     row_.clear();
     row_cells_ = 0;
     run_ = next_common_ = {0, 0};
+  }
+
+  // Adds the row above again, unless that is another block's. The ranges and common keys stay.
+  bool repeat_row() {
+    if (is_first_row_) return false;
+    cells_ += cells_above_;
+    is_causal_ &= cover_.empty();
+    return true;
   }
 
   void finish_q_block(int64_t flat_q_block) {
@@ -55,6 +64,8 @@ class QBlockRecorder {
     record[kCommonEnd] = common_.end;
     record[kIsCausal] = is_causal_ && count > 0;
     record[kRangeCount] = count;
+    record[kKeyCount] = 0;
+    for (const Span span : cover_) record[kKeyCount] += length_of(span);
     if (count > job_.slots) cover_[job_.slots - 1].end = cover_.back().end;
     for (int64_t slot = 0; slot < job_.slots; ++slot) {
       const Span span = slot < count ? cover_[slot] : Span{columns_, 0};
@@ -83,7 +94,7 @@ class QBlockRecorder {
   const RangeJob& job_;
   const int64_t columns_;
   std::vector<Span> cover_, row_, both_;
-  int64_t cells_, row_cells_ = 0;
+  int64_t cells_, row_cells_ = 0, cells_above_ = 0;
   Span common_, next_common_{0, 0}, run_{0, 0};
   bool is_first_row_, is_causal_ = false;
 };
@@ -100,6 +111,11 @@ struct RangeSink {
   void finish() {
     recorder.finish_row();
     if (ends_q_block) recorder.finish_q_block(flat_q_block);
+  }
+  bool repeat() {
+    if (!recorder.repeat_row()) return false;
+    if (ends_q_block) recorder.finish_q_block(flat_q_block);
+    return true;
   }
 
   QBlockRecorder& recorder;

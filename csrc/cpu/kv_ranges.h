@@ -7,7 +7,15 @@
 namespace pymask::cpu {
 
 // A block's record starts with these fields. pymask/_attention/kv_ranges.py says what each means.
-enum RangeField { kCells, kCommonBegin, kCommonEnd, kIsCausal, kRangeCount, kRangeFields };
+enum RangeField {
+  kCells,
+  kCommonBegin,
+  kCommonEnd,
+  kIsCausal,
+  kRangeCount,
+  kKeyCount,
+  kRangeFields
+};
 
 // Writes contiguous [planes, q_blocks, kRangeFields + 2 * slots] records.
 struct RangeJob {

@@ -2,10 +2,11 @@
 //
 // `open(row)` gives a row's sink. The sink gets fill(cells, seen) and expand(cells, bits) from left
 // to right until the row is covered, and then finish(). Spans may be empty, and bits past one are
-// 0.
+// 0. For a row that equals the one above, a sink that has repeat() may take that call instead.
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "cpu/scanner.h"
 
@@ -65,6 +66,11 @@ struct OpenKeys {
   bool has_holes = false;
 };
 
+template <class Sink, class = void>
+constexpr bool kCanRepeat = false;
+template <class Sink>
+constexpr bool kCanRepeat<Sink, std::void_t<decltype(&Sink::repeat)>> = true;
+
 template <class Open>
 void produce_band(const Geometry& geometry, const Plane& plane, Span rows, const Open& open) {
   const OpenKeys keys(plane, geometry.columns);
@@ -99,34 +105,42 @@ void produce_formula(const Geometry& geometry, const Plane& plane, Span rows, co
     Span cells;
     TileState state;
     Shared shared;
+    uint64_t rows;  // those that may see part of the cells
   };
   Scanner scanner(geometry, plane, kWordKeys);
   std::vector<Run> runs;
-  const auto add = [&](Span cells, TileState state, Shared shared) {
+  int64_t first, last;
+  const auto add = [&](Span cells, TileState state, Shared shared, uint64_t seeing) {
     if (state != kPartial && !runs.empty() && runs.back().state == state) {
       runs.back().cells.end = cells.end;
     } else {
-      runs.push_back({cells, state, shared});
+      runs.push_back({cells, state, shared, seeing});
     }
   };
   const auto visit = [&](Span words, TileState state) {
-    if (state != kPartial) return add(scanner.columns_of(words), state, {});
+    if (state != kPartial) return add(scanner.columns_of(words), state, {}, 0);
     for (int64_t word = words.begin; word < words.end; ++word) {
       bool exact;
       const Span cells = scanner.columns_of(word);
       const Shared shared = scanner.shared(word, exact);
-      add(cells, !shared.some ? kEmpty : shared.every == all_of(cells) ? kFull : kPartial, shared);
+      const TileState own = !shared.some                    ? kEmpty
+                            : shared.every == all_of(cells) ? kFull
+                                                            : kPartial;
+      add(cells, own, shared, own == kPartial ? scanner.rows_seeing(word, last - first) : 0);
     }
   };
-  for (int64_t first = rows.begin; first < rows.end; first += kGroupRows) {
-    const int64_t last = lesser(first + kGroupRows, rows.end);
+  for (first = rows.begin; first < rows.end; first += kGroupRows) {
+    last = lesser(first + kGroupRows, rows.end);
     scanner.select({first, last});
     runs.clear();
     scanner.scan([](Span) { return false; }, visit);
     for (int64_t row = first; row < last; ++row) {
       auto sink = open(row);
+      if constexpr (kCanRepeat<decltype(sink)>) {
+        if (scanner.repeats(row - first) && sink.repeat()) continue;
+      }
       for (const Run& run : runs) {
-        if (run.state != kPartial) {
+        if (!(run.rows >> (row - first) & 1)) {
           sink.fill(run.cells, run.state == kFull);
         } else if (run.shared.some == run.shared.every) {
           sink.expand(run.cells, run.shared.some);

@@ -24,7 +24,9 @@ class Scanner {
     }
     levels_.emplace_back(spans_.size() * steps_);
     for_each_test([&](int i, const Step& step, Test& test) {
-      test.keys = KeyWords(plane_, step, geometry.columns, spans_);
+      int twin = 0;
+      while (twin < i && !have_same_keys(plane_.steps[twin], step)) ++twin;
+      test.keys = twin < i ? tests_[twin].keys : KeyWords(plane_, step, geometry.columns, spans_);
       if (step.scattered) test.entries.emplace(plane_, step, geometry.columns, test.keys, spans_);
       if (step.relation == Relation::kAncestor && !geometry.columns.listed()) {
         test.ancestors.emplace(plane_, step);
@@ -66,6 +68,18 @@ class Scanner {
       if (test.entries) test.entries->select(rows_, count);
       if (test.ancestors) test.ancestors->select(rows_, count);
     });
+  }
+
+  // Whether every test gives a row what it gives the one above. `row` counts as in bits().
+  bool repeats(int64_t row) const {
+    for (int i = 0; row > 0 && i < steps_; ++i) {
+      if (plane_.steps[i].relation == Relation::kMerge) continue;
+      const Test& test = tests_[i];
+      const Interval own = test.sides[row], above = test.sides[row - 1];
+      if (own.low != above.low || own.high != above.high) return false;
+      if (test.entries && !test.entries->repeats(row)) return false;
+    }
+    return row > 0;
   }
 
   // Covers the words from left to right with calls of visit(words, state), by bisection. A span
@@ -111,6 +125,16 @@ class Scanner {
     });
     exact = doubt < 2;
     return whole & Shared{all, all};
+  }
+
+  // Of the first `count` selected rows, up to 64, at least those that see a key of the word.
+  uint64_t rows_seeing(int64_t word, int64_t count) const {
+    uint64_t stack[kMaxDepth];
+    return evaluate(plane_, stack, [&](int i) {
+      const Test& test = tests_[i];
+      const bool is_unknown = test.entries || plane_.steps[i].negate;
+      return is_unknown ? UINT64_MAX : test.keys.rows_meeting(word, test.sides, count);
+    });
   }
 
   // `row` counts from the first selected row. It follows a call of shared() for the word.

@@ -35,10 +35,18 @@ class Entries {
     }
     if (step_.relation == Relation::kTable) {
       table_bits_.resize(spans_.size() * entries_.size());
+      const View& table = plane_.views[step_.data];
+      const auto skips = [](int64_t entry, int64_t next) { return next != entry + 1; };
+      reads_columns_ =
+          table.token_stride == table.width && table.item_stride > table.width &&
+          entries_.size() >= kLeastRowsInAColumn && entries_[0] != kNoEntry &&
+          std::adjacent_find(entries_.begin(), entries_.end(), skips) == entries_.end();
     } else {
       mark_ranges();
     }
   }
+
+  bool repeats(int64_t row) const { return slot_of_row_[row] == slot_of_row_[row - 1]; }
 
   // Whether it is cheaply known that no selected row sees any of these columns.
   bool misses(Span columns) const {
@@ -51,10 +59,11 @@ class Entries {
       return {some_.word_from(spans_[word].begin), every_.word_from(spans_[word].begin)};
     }
     Shared shared{0, UINT64_MAX};
+    uint64_t* bits = &table_bits_[word * entries_.size()];
+    if (reads_columns_) read_columns(word, bits);
     for (size_t slot = 0; slot < entries_.size(); ++slot) {
-      const uint64_t bits = read_table(entries_[slot], word);
-      table_bits_[word * entries_.size() + slot] = bits;
-      shared = {shared.some | bits, shared.every & bits};
+      if (!reads_columns_) bits[slot] = read_table(entries_[slot], word);
+      shared = {shared.some | bits[slot], shared.every & bits[slot]};
     }
     return shared;
   }
@@ -66,6 +75,8 @@ class Entries {
   }
 
  private:
+  static constexpr size_t kLeastRowsInAColumn = 16;
+
   struct EqualKeys {
     int64_t value;
     Span columns;
@@ -114,6 +125,28 @@ class Entries {
     }
   }
 
+  // Reads a transposed table along its memory, a key at a time.
+  void read_columns(int64_t word, uint64_t* bits) const {
+    const View& table = plane_.views[step_.data];
+    for (int64_t slot = 0, slots = entries_.size(); slot < slots; slot += kWordKeys) {
+      const int64_t count = lesser(kWordKeys, slots - slot);
+      uint64_t square[kWordKeys] = {};
+      keys_.for_each_stretch(word, [&](const KeyWords::Stretch& stretch) {
+        for (int i = 0; i < stretch.length; ++i) {
+          const int64_t key = wrapping_add(stretch.first_value, stretch.counts_up ? i : 0);
+          const int64_t item = block_of(key, step_.key_block, table.items);
+          if (item == kNoEntry) continue;
+          const Flags column{table.start(plane_.sample, plane_.head) + item * table.item_stride,
+                             table.token_stride, table.length, table.width, table.magnitude_bits()};
+          read_flags(column, entries_[slot], count,
+                     [&](int64_t, uint64_t flags) { square[stretch.first_bit + i] = flags; });
+        }
+      });
+      transpose(square);
+      std::copy_n(square, count, bits + slot);
+    }
+  }
+
   uint64_t read_table(int64_t entry, int64_t word) const {
     if (entry == kNoEntry) return 0;
     const View& table = plane_.views[step_.data];
@@ -145,6 +178,7 @@ class Entries {
   const Axis& columns_;
   const KeyWords& keys_;
   const std::vector<Span>& spans_;
+  bool reads_columns_ = false;
   std::vector<EqualKeys> sorted_;
   std::vector<int64_t> entries_;
   std::vector<size_t> slot_of_row_;

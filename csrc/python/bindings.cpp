@@ -1,7 +1,10 @@
 // pymask._C: validates each op's arguments, and turns them into a job.
 #include <pybind11/stl.h>
 
+#include <algorithm>
+
 #include "cpu/kv_ranges.h"
+#include "cpu/row_clusters.h"
 #include "python/decode.h"
 #include "python/dispatch.h"
 #include "python/enums.h"
@@ -119,6 +122,29 @@ void kv_ranges(py::handle output, py::list tensors, Numbers code, Numbers geomet
   if (out.empty()) return;
   const py::gil_scoped_release unlocked;
   cpu::kv_ranges(program, job);
+}
+
+void row_clusters(py::handle output, py::list tensors, Numbers code, Numbers geometry,
+                  py::handle row_places, py::handle column_places, int64_t rows, int64_t columns,
+                  Numbers limits) {
+  const Tensor out(output, "out");
+  if (out.device != kCpu || out.rank != 3 || out.sizes[2] < cpu::kClusterFields) {
+    refuse("out", "must be [B, H, N], on the CPU");
+  }
+  if (columns < 1) refuse("kv_len", "must be at least 1");
+  const auto is_wild = [](int64_t limit) { return limit < 0 || limit > kMaxLength; };
+  if (limits.size() != 6 || std::any_of(limits.begin(), limits.end(), is_wild)) {
+    refuse("limits", "must be six numbers from 0 to 2**31 - 1");
+  }
+  const DecodedProgram program({tensors, code, geometry, row_places, column_places}, {&out}, rows,
+                               columns);
+  int64_t* records =
+      table<int64_t>(out, Dtype::kInt64, {program.samples, program.heads, out.sizes[2]});
+  const cpu::ClusterJob job{records,   out.sizes[2], limits[0], limits[1],
+                            limits[2], limits[3],    limits[4], limits[5]};
+  if (out.empty()) return;
+  const py::gil_scoped_release unlocked;
+  cpu::row_clusters(program, job);
 }
 
 void block_lists(py::handle first, py::handle second, py::handle third, py::handle fourth,
@@ -243,6 +269,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("tile_states", tile_states);
   module.def("row_runs", row_runs);
   module.def("kv_ranges", kv_ranges);
+  module.def("row_clusters", row_clusters);
   module.def("block_lists", block_lists);
   module.def("tree_ranks", tree_ranks);
   module.def("first_indices", first_indices);

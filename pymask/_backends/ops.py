@@ -82,6 +82,9 @@ row_runs = _register("row_runs", ["keys", "runs", "starts", "ends"], f"{PROGRAM_
 kv_ranges = _register(
     "kv_ranges", ["out"], f"{PROGRAM_SCHEMA}, SymInt q_len, SymInt kv_len, int q_block_size, int min_gap"
 )
+row_clusters = _register(
+    "row_clusters", ["out"], f"{PROGRAM_SCHEMA}, SymInt q_len, SymInt kv_len, int[] limits"
+)
 block_lists = _register(
     "block_lists",
     ["partial_counts", "partial_indices", "full_counts", "full_indices"],

@@ -200,3 +200,23 @@ def test_runs_of_long_and_many_rows(kernel_device, rows, columns, slots):
         native.row_runs(request, slots), reference.row_runs(request, slots), strict=True
     ):
         assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("page", [8, 16, 23])
+def test_scattered_rows_over_shuffled_pages(kernel_device, page):
+    """Each word of keys holds a few pages, and few of a group's rows see any of them."""
+    torch.manual_seed(page)
+    slots = torch.arange(40 * page).view(40, page)[torch.randperm(40)].flatten()
+    geometry = {"q_indices": torch.randperm(40 * page)[:150], "kv_indices": slots.where(slots % 97 > 0, -1)}
+    geometry = {name: each.to(kernel_device) for name, each in geometry.items()}
+    ends = torch.tensor([0, *range(page + 3, 40 * page, 37), 40 * page], device=kernel_device)
+    documents, window = pm.documents(cu_seqlens=ends), pm.sliding_window(5)
+    for mask in (
+        documents,
+        window,
+        pm.causal() & documents,
+        window | documents,
+        documents & ~window,
+        ~window,
+    ):
+        assert_same_dense(mask, 150, 40 * page, **geometry)
