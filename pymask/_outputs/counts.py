@@ -26,9 +26,28 @@ def count(request: Request) -> Tensor:
     if statically_known_true(batch * heads * rows * columns == 0):
         return torch.zeros(batch, heads, rows, dtype=torch.int64, device=request.geometry.device)
     request = request.with_numbered_documents()
+    if not _is_large(request):
+        return request.backend.row_runs(request, 0)[0]
+    # Rows that are hidden here and there would leave every tile undecided.
+    parts = factors(request.lowered())
+    if of_rows := [part for part in parts if _ignores_key(part)]:
+        rest = request.with_lowering(all_of(*(part for part in parts if not _ignores_key(part))))
+        return count(rest) * write(request.with_lowering(all_of(*of_rows)), (batch, heads, rows, 1))[..., 0]
     if _suits_prefix_sums(request):
         return _count_among(request, request.lowered(), step=1).expand(batch, heads, rows).contiguous()
     return request.backend.row_runs(request, 0)[0]
+
+
+def _is_large(request: Request) -> bool:
+    """Whether torch's sums can pay for themselves. Listed columns have no runs to sum over."""
+    geometry, columns = request.geometry, request.geometry.columns
+    if not (geometry.has_kernels and geometry.has_values()) or columns.placing == LISTED:
+        return False
+    return geometry.rows.length * columns.length >= _MIN_CELLS_FOR_SUMS
+
+
+def _ignores_key(part: Lowered) -> bool:
+    return not ignores_query(part) and all(isinstance(test, p.QueryFlag) for test in leaves(part))
 
 
 def _step_of(test: Lowered) -> int:
@@ -45,18 +64,13 @@ def _gives_one_run(test: Primitive) -> bool:
 
 def _suits_prefix_sums(request: Request) -> bool:
     """Whether a row's keys are a few runs, thinned out by dilation or by tests of the key alone."""
-    geometry, columns = request.geometry, request.geometry.columns
-    if not (geometry.has_kernels and geometry.has_values()) or columns.placing == LISTED:
-        return False
-    if geometry.rows.length * columns.length < _MIN_CELLS_FOR_SUMS:
-        return False
     parts = factors(request.lowered())
     tests = [test for part in parts if not ignores_query(part) for test in leaves(part)]
     steps = {_step_of(test) for test in tests} - {0}
     return (
         (len(steps) > 0 or any(map(ignores_query, parts)))
         and len(steps) <= _MAX_STEPS
-        and math.lcm(*steps) <= columns.length
+        and math.lcm(*steps) <= request.geometry.columns.length
         and all(_step_of(test) or _gives_one_run(test) for test in tests)
     )
 

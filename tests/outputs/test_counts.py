@@ -58,6 +58,12 @@ def test_the_kernel_never_walks_a_thinned_row(monkeypatch, pattern, geometry):
     assert torch.equal(mask.count(100, 290, **geometry), expected)
 
 
+def test_a_million_tokens_whose_holes_are_no_queries_either():
+    valid = torch.rand(2**20) < 0.9
+    mask = pm.causal() & pm.padding(valid) & pm.query_padding(valid)
+    assert torch.equal(mask.count(2**20).flatten(), valid.cumsum(0) * valid)
+
+
 def test_two_million_dilated_tokens():
     rows = torch.arange(2**21)
     assert torch.equal((pm.causal() & pm.dilated(3)).count(2**21).flatten(), rows // 3 + 1)
