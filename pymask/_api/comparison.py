@@ -11,11 +11,15 @@ from .._backends.request import Request
 from .._core import checks
 from .._core.geometry import Origin
 from .._mask import Mask
+from .._outputs.decoding import by_row, runs_of_ragged, runs_of_slices
 from .._outputs.differences import Mismatch, cells_of, find_mismatch
+from .._outputs.intervals import Intervals
+from .._outputs.ragged import Ragged
 from .._outputs.scripts import B_IDX, ignores_sample
+from .._outputs.slices import Slices
 from .._patterns.block_masks import read_block_mask
 from .._patterns.functions.pattern import from_mask_mod
-from .._patterns.tables import from_dense
+from .._patterns.tables import from_dense, key_ranges
 
 _PLACING = ("q_offset", "q_indices", "kv_offset", "kv_indices")
 _KEYWORDS = (*_PLACING, "device", "backend", "batch_size", "num_heads")
@@ -28,9 +32,10 @@ def assert_same_mask(a: Any, b: Any, q_len: int, kv_len: int | None = None, **ge
     """Checks that two masks have the same cells, without building either one whole.
 
     Args:
-        a, b: Each is a `Mask`, a FlexAttention `mask_mod` or BlockMask, or a tensor that broadcasts to
-            `[Q, K]`, `[B, Q, K]` or `[B, H, Q, K]`. A tensor is bool, where True attends, or additive,
-            where 0 attends and -10000 or less hides. One sample or head stands for any number of them.
+        a, b: Each is a `Mask`, a FlexAttention `mask_mod` or BlockMask, a `Ragged`, `Slices` or `Intervals`,
+            or a tensor that broadcasts to `[Q, K]`, `[B, Q, K]` or `[B, H, Q, K]`. A tensor is bool, where
+            True attends, or additive, where 0 attends and -10000 or less hides. One sample or head stands
+            for any number of them.
         q_len, kv_len: The numbers of rows and columns. `kv_len` defaults to `q_len`.
         geometry: `q_offset`, `q_indices`, `kv_offset`, `kv_indices`, `device` and `backend`, as for
             `Mask.to_dense`. They place a `Mask` or a `mask_mod`, whereas a tensor or a BlockMask is read by
@@ -47,7 +52,10 @@ def assert_same_mask(a: Any, b: Any, q_len: int, kv_len: int | None = None, **ge
         raise TypeError(f"assert_same_mask takes the keywords {_KEYWORDS}, got {unknown}")
     sides, requests = {"a": a, "b": b}, dict[str, Request]()
     # A function takes its sizes and device from the other side, so it goes last.
-    for name in sorted(sides, key=lambda name: callable(sides[name]) * 2 + _is_block_mask(sides[name])):
+    for name in sorted(
+        sides,
+        key=lambda name: callable(sides[name]) * 2 + (not isinstance(sides[name], (Mask, Tensor, Intervals))),
+    ):
         other = next(iter(requests.values()), None)
         requests[name] = _request(name, sides[name], q_len, kv_len, geometry, other)
     shapes = [list(requests[name].geometry.shape()) for name in sides]
@@ -87,11 +95,16 @@ def _request(
     lengths = checks.length("q_len", q_len), checks.length("kv_len", q_len if kv_len is None else kv_len)
     if isinstance(side, Tensor):
         mask = _tensor(name, side, lengths)
+    elif isinstance(side, Intervals):
+        mask = _intervals(name, side, lengths)
+    elif isinstance(side, (Ragged, Slices)):
+        runs = runs_of_ragged(name, side) if isinstance(side, Ragged) else runs_of_slices(name, side)
+        mask = key_ranges(*by_row(name, runs, sizes[0] or 1, *lengths))
     elif _is_block_mask(side):
         mask = _block_mask(name, side, lengths, sizes)
     else:
         raise TypeError(
-            f"{name} must be a Mask, a mask_mod, a BlockMask or a tensor, got {checks.describe(side)}"
+            f"{name} must be a Mask, a mask_mod, a tensor or a kernel's metadata, got {checks.describe(side)}"
         )
     return bind(mask._formula, GeometryArgs(*lengths, q_offset=0, backend=args.backend))
 
@@ -128,6 +141,17 @@ def _tensor(name: str, tensor: Tensor, lengths: tuple[int, int]) -> Mask:
             "For ones and zeros, use .bool()"
         )
     return from_dense(seen.expand(*seen.shape[:-2], *lengths))
+
+
+def _intervals(name: str, intervals: Intervals, lengths: tuple[int, int]) -> Mask:
+    start, end = (torch.as_tensor(each) for each in intervals)
+    if start.dim() != 4 or start.shape != end.shape:
+        raise ValueError(
+            f"{name} must hold two [B, H, Q, R], got shapes {list(start.shape)} and {list(end.shape)}"
+        )
+    if start.shape[2] != lengths[0] or ((start < end) & ((start < 0) | (end > lengths[1]))).any():
+        raise AssertionError(f"{name} does not fit the lengths {lengths}")
+    return key_ranges(start, end)
 
 
 def _block_mask(name: str, blocks: Any, lengths: tuple[int, int], sizes: list[int | None]) -> Mask:

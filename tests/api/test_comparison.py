@@ -111,3 +111,22 @@ def test_a_function_is_not_tried_on_only_one_of_its_samples():
 def test_what_cannot_be_compared(other, options, error):
     with pytest.raises(error):
         assert_same_mask(pm.padding(torch.ones(2, 2)), other, 2, **options)
+
+
+def test_metadata_that_was_built_by_hand():
+    packed, ends = pm.causal() & pm.documents(cu_seqlens=[0, 2, 5]), torch.tensor([0, 2, 5])
+    ragged = pm.Ragged(None, None, ends, ends, 3, 3, (-1, 0))
+    slices = pm.Slices(torch.tensor([[0, 2], [2, 5]]), torch.tensor([[0, 2], [2, 5]]), torch.tensor([1, 1]))
+    for right in (ragged, slices, packed.to_intervals(5)):
+        pm.testing.assert_same_mask(right, packed, 5)
+    for wrong, text in [
+        (ragged._replace(window_size=(1, 0)), r"first is \(4, 2\)"),
+        (ragged._replace(max_seqlen_k=2), "past its maximum"),
+        (ragged._replace(columns=torch.tensor([0, 1, 2, 2, 4])), "some key twice"),
+        (slices._replace(types=torch.tensor([1, 2])), r"first is \(2, 3\)"),
+        (slices._replace(k_ranges=torch.tensor([[0, 2], [2, 6]])), "outside its own sample"),
+        (pm.Slices(*(each[[0, 1, 1]] for each in slices)), "some key twice"),
+        (pm.causal().to_intervals(5), r"first is \(2, 0\)"),
+    ]:
+        with pytest.raises(AssertionError, match=text):
+            pm.testing.assert_same_mask(wrong, packed, 5)

@@ -84,3 +84,19 @@ def test_mha_gives_each_sample_and_head_its_own_mask(by_head):
         )
         assert output.isfinite().all()
         assert torch.equal(weights > 0, mask.to_dense(5, unmask_empty_rows=True).expand(3, 2, 5, 5))
+
+
+@given(rng=seeds)
+def test_max_runs_fixes_the_size(rng, device, backend):
+    case = random_case(rng, device, longest=20)
+    least = case.mask.to_intervals(**case.geometry)
+    most, spare = least.start.shape[3], rng.randint(0, 2)
+    fixed = case.mask.to_intervals(**case.geometry, max_runs=most + spare, backend=backend)
+    for actual, expected in zip(fixed, least, strict=True):
+        assert torch.equal(
+            actual, torch.nn.functional.pad(expected, (0, spare), value=case.geometry["kv_len"])
+        )
+    pm.testing.assert_same_mask(fixed, case.mask, **case.geometry)
+    if most > 1 and device.type == "cpu":
+        with pytest.raises(ValueError, match="max_runs must be at least"):
+            case.mask.to_intervals(**case.geometry, max_runs=most - 1, backend=backend)

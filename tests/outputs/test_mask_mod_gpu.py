@@ -78,7 +78,7 @@ def recorded():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("head_size", [64, pytest.param(128, marks=pytest.mark.slow_on_mock)])
 @pytest.mark.parametrize("name", NAMES)
 def test_output_gradients_and_spills(name, head_size):
     """Only the mock tells the spills."""
