@@ -1,6 +1,7 @@
 """Random attention problems, and their answers from the dense mask in float64."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 from unittest import mock
 
@@ -8,7 +9,7 @@ import torch
 from cases import KINDS, random_case
 
 import pymask as pm
-from pymask._attention import dense, kernels, kv_ranges, planner, tiler
+from pymask._attention import clusters, dense, kernels, kv_ranges, planner, tiler
 
 
 def reference(query, key, value, seen, distance=None, **options):
@@ -115,7 +116,7 @@ def random_problem(
         "sink_logits": new(heads, dtype=exact),
         "return_lse": True,
     }
-    options = {"enable_gqa": groups > 1, "scale": rng.choice([None, 0.7])}
+    options = {"enable_gqa": groups > 1, "scale": rng.choice([None, None, 0.7, 0.7, 0.0, -0.4])}
     options |= {name: given for name, given in further.items() if rng.random() < extras}
     queries, keys = (
         torch.tensor([[place or 0 for place in row] for row in side], dtype=torch.float64, device=device)
@@ -128,8 +129,9 @@ def random_problem(
 
 
 @contextlib.contextmanager
-def tiny_tiles(rng):
-    """Costs this small cut a small mask into many tiles, of every kind."""
+def tiny_tiles(rng, may_cluster=True):
+    """Costs this small cut a small mask into many tiles, of every kind. A third of plans are clusters."""
+    to_beat, plan_clusters = math.inf if rng.random() < 1 / 3 and may_cluster else 0, clusters.plan
     costs = tiler.Costs(
         call=rng.choice([0, 0, 30]),
         extra_rows=rng.choice([0, 2]),
@@ -140,11 +142,22 @@ def tiny_tiles(rng):
         min_unmasked=rng.choice([2, 6]),
         min_gap=rng.choice([1, 3]),
         max_gathered_share=rng.choice([1, 1, 0.5]),
+        gather_call=rng.choice([0, 0, 500]),
+        gather_rows=rng.choice([0, 3, 10]),
+        cluster=rng.choice([0, 20]),
+        max_cluster_rows=rng.choice([3, 64]),
+        max_gathered=rng.choice([200, 2**20]),
     )
     with (
         mock.patch.multiple(planner, CPU_COSTS=costs, GPU_COSTS=costs),
         mock.patch.object(kv_ranges, "_FINEST_KEYS", 2),
+        mock.patch.object(
+            clusters,
+            "plan",
+            lambda *given, **options: plan_clusters(*given, **options | {"to_beat": to_beat}),
+        ),
     ):
+        planner._plan_without_tensors.cache_clear()
         yield
 
 

@@ -1,14 +1,17 @@
 """What the mask and ALiBi add to some of the scores. It is built when needed, and never kept."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.request import Request
-from .._core.geometry import Origin
+from .._core.geometry import CPU, Origin
 from .._outputs.dense import write
-from .plan import KvRanges, Partition
+from .plan import KvRanges, Partition, Tokens
 from .slicing import gather
 from .snapshot import CheckedRequest
+
+_BYTE_BIASES = (torch.arange(256, device=CPU)[:, None] >> torch.arange(8, device=CPU) & 1).float().log()
 
 
 def mask_bias(
@@ -33,6 +36,11 @@ def mask_bias(
     return for_query_heads(bias, heads)
 
 
+def bias_from_bits(bits: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
+    """Unpacks the mask of some clusters, as 0 and -inf."""
+    return F.embedding(bits.int(), _BYTE_BIASES.to(dtype)).flatten(2)[:, None, :, :keys]
+
+
 def for_query_heads(bias: Tensor, heads: int) -> Tensor:
     own = bias.shape[1]
     return bias if own == 1 or own == heads else bias.repeat_interleave(heads // own, dim=1)
@@ -44,10 +52,14 @@ def distances(queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def distances_in(
-    positions: tuple[Tensor, Tensor], partition: Partition, rows: range, keys: KvRanges, dtype: torch.dtype
+    positions: tuple[Tensor, Tensor],
+    partition: Partition,
+    rows: Tokens,
+    keys: Tokens,
+    dtype: torch.dtype,
 ) -> Tensor:
     of_rows, of_keys = (of_sample(places, partition.sample) for places in positions)
-    return distances(gather(of_rows, (rows,), 1), gather(of_keys, keys, 1), dtype)
+    return distances(gather(of_rows, rows, 1), gather(of_keys, keys, 1), dtype)
 
 
 def of_sample(batched: Tensor, sample: int | None) -> Tensor:
@@ -63,6 +75,6 @@ def empty_rows(bias: Tensor) -> Tensor:
     return bias.amax(3, keepdim=True) < 0
 
 
-def without_unseen(per_key: Tensor, bias: Tensor) -> Tensor:
-    """Zeroes the keys or values that no row of a sample sees, since 0 times NaN would be NaN."""
-    return per_key.masked_fill(bias.amax((1, 2), keepdim=True).mT < 0, 0)
+def unseen_keys(bias: Tensor) -> Tensor:
+    """The keys that no row of a sample sees. They and their values are zeroed, since 0 times NaN is NaN."""
+    return bias.amax((1, 2), keepdim=True).mT < 0

@@ -24,10 +24,14 @@ class UnsupportedError(Exception):
 
 class MaskKind(Enum):
     NO_TENSOR = "SDPA needs no tensor for it, and can serve the call"
-    BAND = "causal and windows, on a square"
-    DOCUMENTS = "a band and documents"
-    PADDED = "a band, documents and padding"
+    BAND = "causal and windows, for queries that are the last keys"
+    BOUNDARIES = "a band on a square, and documents whose number is a tensor's size"
+    DOCUMENTS = "a band and other documents"
+    PADDED = "what else varlen serves, after a sync that flex does not need"
     OTHER = "anything else"
+
+
+_FIXED_SIZE = MaskKind.BAND, MaskKind.BOUNDARIES
 
 
 class AttentionParams(NamedTuple):
@@ -69,9 +73,9 @@ def choose(params: AttentionParams) -> list[str]:
         return ["dense"]
     flex = [] if why_unsupported("flex", params) else ["flex"]
     if not has_values(params.mode):
+        varlen = [] if why_unsupported("varlen", params) else ["varlen"]
         # Tiles sync and do not fuse there. With symbolic sizes, this compiles once for each side.
-        return flex or ["dense" if params.dense_cells() <= MAX_DENSE_CELLS else "tiles"]
-    # Padding makes no sync under flex, and is seldom exact under varlen.
+        return varlen + (flex or ["dense" if params.dense_cells() <= MAX_DENSE_CELLS else "tiles"])
     if params.mask_kind is MaskKind.PADDED or why_unsupported("varlen", params._replace(is_capturing=False)):
         return [*flex, "tiles"]
     # The warm-up used varlen, so flex would have to compile during the capture.
@@ -131,10 +135,10 @@ def _against_varlen(params: AttentionParams) -> list[tuple[bool, str]]:
             not params.has_varlen,
             "it needs an NVIDIA GPU from Ampere on, a varlen_attn with windows, and flash SDPA enabled",
         ),
-        (params.mode is not EAGER, _not_under(params)),
+        (params.mode not in (EAGER, COMPILED), _not_under(params)),
         (
-            params.is_capturing and params.mask_kind is not MaskKind.BAND,
-            "it does not run under CUDA graph capture",
+            (params.is_capturing or params.mode is COMPILED) and params.mask_kind not in _FIXED_SIZE,
+            "under torch.compile and graph capture it takes no padding, and only lengths or cu_seqlens",
         ),
         (params.dtype not in (torch.float16, torch.bfloat16), "it needs float16 or bfloat16"),
         (
@@ -147,6 +151,6 @@ def _against_varlen(params: AttentionParams) -> list[tuple[bool, str]]:
         ),
         (
             params.mask_kind is MaskKind.OTHER,
-            "it needs self-attention without offsets, under an & of causal, windows, documents and padding",
+            "it needs one mask for all heads, of a kind that to_ragged takes",
         ),
     ]

@@ -1,7 +1,8 @@
 """Attention as one call under ordinary autograd, which every tracer and transform understands."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from .._backends.request import Request
 from .._compat import constant_when_compiled, has_forward_ad, has_transform
 from .._core.geometry import Geometry
-from .._core.tracing import ATEN_ONLY, statically_known_true, sym_min
+from .._core.tracing import ATEN_ONLY, EAGER, mode_for, statically_known_true, sym_min
 from .._outputs.sdpa import sdpa_tensor
 from . import biases
 from .choice import FEW_ROWS, MAX_GRID_SIZE
@@ -26,25 +27,65 @@ _ALIGNMENT = 16  # bytes
 _ALL = Partition(None, None, [])
 
 
-def attend(request: Request, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> Result:
+class Bias(NamedTuple):
+    """The mask of one call, as 0 and -inf."""
+
+    values: Tensor
+    is_empty: Tensor  # which rows see no key
+    is_unseen: Tensor | None  # on the CPU, which keys no row sees
+
+
+# Gets a function that builds the bias, and may answer with that of an earlier call.
+BiasCache = Callable[[Callable[[], Bias]], Bias]
+
+
+def _anew(build: Callable[[], Bias]) -> Bias:
+    return build()
+
+
+def _bias(values: Tensor, geometry: Geometry, scoring: ScoreOptions) -> Bias:
+    is_unseen = biases.unseen_keys(values) if values.is_cpu and geometry.mode is not ATEN_ONLY else None
+    # What a row without keys gives depends on SDPA's backend, so it is opened and then zeroed.
+    is_empty = biases.empty_rows(values)
+    return Bias(values.masked_fill_(is_empty, 0) if scoring.sinks is None else values, is_empty, is_unseen)
+
+
+def attend(
+    request: Request,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scoring: ScoreOptions,
+    cache: BiasCache = _anew,
+) -> Result:
     """Attends under the whole mask."""
-    bias = biases.for_query_heads(sdpa_tensor(request, query.dtype), query.shape[1])
-    if query.is_cuda and has_transform():  # under vmap, fused kernels need the mask to be mapped as well
-        bias = bias + (query.new_zeros(()) + key.new_zeros(()) + value.new_zeros(()))
+
+    def build() -> Bias:
+        values = biases.for_query_heads(sdpa_tensor(request, query.dtype), query.shape[1])
+        if query.is_cuda and has_transform():  # under vmap, fused kernels need the mask to be mapped as well
+            values = values + (query.new_zeros(()) + key.new_zeros(()) + value.new_zeros(()))
+        return _bias(values, request.geometry, scoring)
+
     distance = None
     if scoring.slopes is not None:
         distance = biases.distances(*request.geometry.positions(), acc_dtype(query.dtype))
-    return _attend_with_bias(request.geometry, query, key, value, bias, distance, scoring)
+    return _attend_with_bias(request.geometry, query, key, value, cache(build), distance, scoring)
 
 
 def attend_to_keys(
-    request: Request, block: Block, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions
+    request: Request,
+    block: Block,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scoring: ScoreOptions,
+    cache: BiasCache = _anew,
 ) -> Result:
     """Attends with every row to the keys of one block."""
     if block.kind is PARTIAL and block.keys == (range(key.shape[2]),):
-        return attend(request, query, key, value, scoring)
+        return attend(request, query, key, value, scoring, cache)
     key, value = gather(key, block.keys), gather(value, block.keys)
-    return attend_to_block(request, _ALL, range(query.shape[2]), block, query, key, value, scoring)
+    return attend_to_block(request, _ALL, range(query.shape[2]), block, query, key, value, scoring, cache)
 
 
 def attend_to_block(
@@ -56,16 +97,21 @@ def attend_to_block(
     key: Tensor,
     value: Tensor,
     scoring: ScoreOptions,
+    cache: BiasCache = _anew,
 ) -> Result:
     """Attends on tensors that are already cut to the partition, the rows and the block."""
     if block.kind is not PARTIAL and uses_sdpa(query, key, value, scoring):
         return sdpa(query, key, value, None, scoring, is_causal=block.kind is CAUSAL), None
-    bias = biases.mask_bias(request, partition, rows, block.keys, query.shape[1], query.dtype)
+
+    def build() -> Bias:
+        values = biases.mask_bias(request, partition, rows, block.keys, query.shape[1], query.dtype)
+        return _bias(values, request.geometry, scoring)
+
     distance = None
     if scoring.slopes is not None:
         positions = request.geometry.positions()
         distance = biases.distances_in(positions, partition, rows, block.keys, acc_dtype(query.dtype))
-    return _attend_with_bias(request.geometry, query, key, value, bias, distance, scoring)
+    return _attend_with_bias(request.geometry, query, key, value, cache(build), distance, scoring)
 
 
 def attend_to_nothing(query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> Result:
@@ -83,24 +129,30 @@ def _attend_with_bias(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    bias: Tensor,
+    mask: Bias,
     distance: Tensor | None,
     scoring: ScoreOptions,
 ) -> Result:
-    """Attends by SDPA, or by matmuls where that cannot serve. It writes into `bias`."""
-    if query.is_cpu and geometry.mode is not ATEN_ONLY:
-        key, value = biases.without_unseen(key, bias), biases.without_unseen(value, bias)
-    # What a row without keys gives depends on SDPA's backend, so it is opened and then zeroed.
-    is_empty = biases.empty_rows(bias)
-    if scoring.sinks is None:
-        bias = bias.masked_fill_(is_empty, 0)
+    """Attends by SDPA, or by matmuls where that cannot serve."""
+    bias, is_empty, is_unseen = mask
+    if is_unseen is not None:
+        key, value = key.masked_fill(is_unseen, 0), value.masked_fill(is_unseen, 0)
     if uses_sdpa(query, key, value, scoring):
         needs_grad, half = query.requires_grad or key.requires_grad or value.requires_grad, KEY_MULTIPLE // 2
         # cuDNN has been reported to give NaN gradients at these key counts.
         if needs_grad and not query.is_cpu and geometry.has_values() and key.shape[2] % KEY_MULTIPLE == half:
             key, value = F.pad(key, (0, 0, 0, half)), F.pad(value, (0, 0, 0, half))
             bias = F.pad(bias, (0, half), value=float("-inf"))
-        return sdpa(query, key, value, bias, scoring).masked_fill(is_empty, 0), None
+        output = _sdpa_by_group(query, key, value, bias, scoring, is_causal=False)
+        # An opened row's bias is 0, and a scalar would cost a launch. So would joining the groups afterwards.
+        flags, zeros = (
+            each.expand(-1, query.shape[1], -1, -1).unflatten(1, output.shape[1:3])
+            for each in (is_empty, bias[..., :1])
+        )
+        if needs_grad or mode_for([output]) is not EAGER:
+            return torch.where(flags, zeros, output).flatten(1, 2), None
+        joined = output.new_empty(output.shape) if output.shape[2] > 1 else output
+        return torch.where(flags, zeros, output, out=joined).flatten(1, 2), None
     if scoring.slopes is not None and distance is not None:
         bias = biases.with_alibi(bias.to(distance.dtype), scoring.slopes, distance)
     scores, _ = biased_scores(query, key, bias, scoring)
@@ -157,6 +209,13 @@ def sdpa(
     is_causal: bool = False,
 ) -> Tensor:
     """Calls SDPA, with its arguments in a form that a fused kernel takes and that copies no cache."""
+    return _sdpa_by_group(query, key, value, bias, scoring, is_causal).flatten(1, 2)
+
+
+def _sdpa_by_group(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: ScoreOptions, is_causal: bool
+) -> Tensor:
+    """SDPA's result as `[B, groups, heads in a group, Q, D]`, which takes no copy."""
     batch, heads, rows, _ = query.shape
     if is_causal and not statically_known_true(key.shape[2] <= rows):  # no row sees the later keys
         key, value = (each.narrow(2, 0, sym_min(rows, key.shape[2])) for each in (key, value))
@@ -164,7 +223,7 @@ def sdpa(
         query, key, value = with_separate_rows(query), with_separate_rows(key), with_separate_rows(value)
     elif not (_is_aligned(query) and _is_aligned(key) and _is_aligned(value)):
         scoring = scoring._replace(scale=scoring.scale_for(query))
-        output = sdpa(_aligned(query), _aligned(key), _aligned(value), bias, scoring, is_causal=is_causal)
+        output = _sdpa_by_group(_aligned(query), _aligned(key), _aligned(value), bias, scoring, is_causal)
         return output[..., : value.shape[3]]
     if key.shape[0] != batch:
         key, value = key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
@@ -173,7 +232,7 @@ def sdpa(
         for first in range(0, batch, MAX_GRID_SIZE):
             own = slice(first, first + MAX_GRID_SIZE)
             own_bias = None if bias is None else bias.expand(batch, -1, -1, -1)[own]
-            outputs.append(sdpa(query[own], key[own], value[own], own_bias, scoring, is_causal=is_causal))
+            outputs.append(_sdpa_by_group(query[own], key[own], value[own], own_bias, scoring, is_causal))
         return torch.cat(outputs)
     if key.shape[1] == 1:
         key, value = key.expand(-1, heads, -1, -1), value.expand(-1, heads, -1, -1)
@@ -200,7 +259,7 @@ def sdpa(
             scale=scoring.scale,
             enable_gqa=is_grouped,
         )
-    return output.reshape(batch, heads, rows, value.shape[3]) if is_folded else output
+    return output.unflatten(2, (groups, rows)) if is_folded else output.unsqueeze(2)
 
 
 def _fuses_groups(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool) -> bool:

@@ -1,5 +1,6 @@
 """Runs attention under one request, by the method that the caller names or that `choose` picks."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -34,7 +35,7 @@ _Found = TypeVar("_Found")
 class Dispatcher:
     """Serves every attention call under one mask, such as those of a model's layers.
 
-    Later calls share the first one's plan, BlockMask or boundaries. No dense mask is kept.
+    Later calls share the first one's plan, BlockMask or boundaries, and on a GPU its small dense mask.
     """
 
     def __init__(self, request: Request) -> None:
@@ -80,8 +81,8 @@ class Dispatcher:
         *candidates, last = choose(params)
         for candidate in candidates:
             try:
-                if candidate == "varlen" and params.needs_grad:
-                    varlen.check_backward(self._sequences(batch), batch * rows)
+                if candidate == "varlen":
+                    varlen.check_memory(self._sequences(batch), query, key, params.needs_grad)
                 return self._run(candidate, params, query, key, value, scoring)
             except UnsupportedError as error:
                 if candidate == "flex":
@@ -104,9 +105,9 @@ class Dispatcher:
         keeps_tiles = method == "auto" and needs_grad and query.is_cpu and len(self._request.operands()) > 0
         if method in ("auto", "dense") and uses_sdpa and not keeps_tiles and self._is_causal() is not None:
             mask_kind = MaskKind.NO_TENSOR
-        elif query.is_cuda and geometry.has_values():
+        elif query.is_cuda and geometry.mode is not ATEN_ONLY:
             mask_kind = varlen.kind_of(self._request)
-            if method == "auto":
+            if method == "auto" and geometry.has_values():
                 keys = sum(map(len, self._visible_keys().keys))
         params = AttentionParams(
             device=query.device.type,
@@ -128,8 +129,7 @@ class Dispatcher:
         # Looking for Triton imports the compiler, which a call that is dense anyway should not wait for.
         if not query.is_cuda or (method == "auto" and choose(params) == ["dense"]):
             return params
-        has_varlen = geometry.has_values() and varlen.is_available(query.device)
-        return params._replace(has_varlen=has_varlen, has_triton=_compat.has_triton())
+        return params._replace(has_varlen=varlen.is_available(query.device), has_triton=_compat.has_triton())
 
     def _mode(self, query: Tensor) -> Mode:
         """The mode of this call. It may differ from that of the call which bound the request."""
@@ -156,14 +156,20 @@ class Dispatcher:
             return self._run_tiles(params, query, key, value, scoring)
         if method == "flex":
             mask = self._cached(("flex", heads), lambda: flex.mask_for(request, heads))
-            return flex.attend(request, mask, query, key, value, scoring)
+            result = flex.attend(request, mask, query, key, value, scoring)
+            if query.is_cpu and result[0].sum().isnan():  # it may come from hidden keys, which tiles zero
+                return self._run_tiles(params, query, key, value, scoring)
+            return result
         if method == "varlen":
             return varlen.attend(self._sequences(batch), query, key, value, scoring)
         if params.mask_kind is MaskKind.NO_TENSOR:
             return dense.sdpa(query, key, value, None, scoring, is_causal=bool(self._is_causal())), None
         if not request.geometry.has_values():
             return dense.attend(request, query, key, value, scoring)
-        return dense.attend_to_keys(request, self._visible_keys(), query, key, value, scoring)
+        if query.is_cpu or params.mode is not EAGER or params.dense_cells() > MAX_DENSE_CELLS:
+            return dense.attend_to_keys(request, self._visible_keys(), query, key, value, scoring)
+        cache = functools.partial(self._cached, ("bias", heads, query.dtype, scoring.sinks is None))
+        return dense.attend_to_keys(request, self._visible_keys(), query, key, value, scoring, cache)
 
     def _run_tiles(
         self, params: AttentionParams, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions

@@ -25,8 +25,9 @@ COMMON_BEGIN, COMMON_END = 1, 2  # a run of keys that every row sees
 # Each row sees one run from the same key, one key longer than the row above's. The first may be empty.
 IS_CAUSAL = 3
 RANGE_COUNT = 4  # how many ranges its keys need
+KEYS = 5  # how many keys those ranges hold
 # Each range's beginning and end follow. An unused slot is (K, 0), and the last covers all that are left.
-RANGES = 5
+RANGES = 6
 
 # The kernel's first try has this many slots for ranges, and its second has at most this many.
 _USUAL_RANGES, _MAX_RANGES = 2, 64
@@ -38,11 +39,15 @@ def find(request: Request, q_block_size: int, min_gap: int) -> Tensor:
     """The table of a mask that has a row and a column. Ranges closer than `min_gap` join. It syncs a GPU."""
     if request.backend is not native or request.geometry.device != CPU:
         return _from_tile_states(request, q_block_size)
-    table = _from_kernel(request, q_block_size, min_gap, _USUAL_RANGES)
-    needed = int(table[..., RANGE_COUNT].max())
-    if needed > _USUAL_RANGES:
-        return _from_kernel(request, q_block_size, min_gap, min(needed, _MAX_RANGES))
-    return table
+    return _from_kernel(request, q_block_size, min_gap, _USUAL_RANGES)
+
+
+def with_every_range(table: Tensor, request: Request, q_block_size: int, min_gap: int) -> Tensor:
+    """The table again, if a block has more ranges than it has slots."""
+    slots = min(int(table[..., RANGE_COUNT].max()), _MAX_RANGES)
+    return (
+        table if RANGES + 2 * slots <= table.shape[3] else _from_kernel(request, q_block_size, min_gap, slots)
+    )
 
 
 def find_for_plan(request: Request, q_block_size: int, min_gap: int) -> Tensor:
@@ -58,9 +63,10 @@ def find_for_plan(request: Request, q_block_size: int, min_gap: int) -> Tensor:
         table = torch.zeros(
             1, 1, ceil_div(geometry.rows.length, q_block_size), RANGES + 2, dtype=torch.int64, device=CPU
         )
-        table[..., RANGE_COUNT], table[..., RANGES + 1] = 1, geometry.columns.length
+        table[..., RANGE_COUNT] = 1
+        table[..., KEYS] = table[..., RANGES + 1] = geometry.columns.length
         return table
-    table = find(loose, q_block_size, min_gap)
+    table = with_every_range(find(loose, q_block_size, min_gap), loose, q_block_size, min_gap)
     if tensor_tests(request):
         table[..., :RANGE_COUNT] = 0
     return table
@@ -85,7 +91,7 @@ def _from_tile_states(request: Request, q_block_size: int) -> Tensor:
     slots = max(1, int(counts.max()))
     table = counts.new_zeros(*counts.shape, RANGES + 2 * slots)
     table[..., CELLS] = ((states == FULL) * places.diff().int()).sum(-1) * heights
-    table[..., RANGE_COUNT] = counts
+    table[..., RANGE_COUNT], table[..., KEYS] = counts, ((states != EMPTY) * places.diff().int()).sum(-1)
     table[..., RANGES::2] = kv_len
     # Each block's edges fill its first fields, in order.
     is_filled = torch.arange(2 * slots, device=CPU) < 2 * counts[..., None]

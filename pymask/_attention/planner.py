@@ -1,16 +1,19 @@
 """Makes a plan. It decides whether samples and heads get their own tiles, and a Tiler does the rest."""
 
+import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._backends import native
-from .._backends.request import Request
+from .._backends.request import Request, Shape
 from .._core.checks import ceil_div
-from .._core.geometry import CPU
-from . import kv_ranges
-from .kv_ranges import RANGES
+from .._core.geometry import CPU, START
+from .._core.tracing import EAGER
+from . import clusters, kv_ranges
+from .kv_ranges import CELLS, KEYS
 from .plan import CAUSAL, FLASH, MATH, PARTIAL, SDPA, Block, Kernel, Partition, Plan, Tile
 from .tiler import ROWS_TO_READ_A_KEY, Costs, Rows, Tiler, one_block
 
@@ -54,7 +57,33 @@ class _Split(NamedTuple):
 
 def plan(request: Request, batch: int, heads: int, size: int, kernel: Kernel) -> Plan:
     """Plans attention for a query of `[batch, heads, Q, size]`. No size may be 0."""
-    costs = CPU_COSTS if request.geometry.device == CPU else GPU_COSTS
+    geometry = request.geometry
+    costs = CPU_COSTS if geometry.device == CPU else GPU_COSTS
+    if (
+        geometry.mode is EAGER
+        and geometry.device == CPU
+        and request.backend is native
+        and geometry.has_int_offsets()
+    ):
+        tensors, code, placing, *_ = native.program_args(request, START)
+        if not tensors:
+            return _plan_without_tensors(
+                tuple(code), tuple(placing), geometry.shape(), batch, heads, size, kernel, costs
+            )
+    return _plan(request, batch, heads, size, kernel, costs)
+
+
+@functools.lru_cache(maxsize=8)
+def _plan_without_tensors(code: tuple[int, ...], placing: tuple[int, ...], shape: Shape, *rest: Any) -> Plan:
+    """Plans a mask that numbers alone describe. A model's layers, and its steps, ask for the same again."""
+    with torch.inference_mode(False):  # autograd may later save the plan's indices
+        return _plan(
+            native.request_from(native.ProgramArgs([], list(code), list(placing), None, None), shape, CPU),
+            *rest,
+        )
+
+
+def _plan(request: Request, batch: int, heads: int, size: int, kernel: Kernel, costs: Costs) -> Plan:
     samples, mask_heads, q_len, kv_len = request.geometry.shape()
     if not _is_worth_planning(request, batch * heads, size, costs, kernel):
         return [Partition(None, None, [Tile(range(q_len), [Block((range(kv_len),), PARTIAL)])])]
@@ -67,12 +96,18 @@ def plan(request: Request, batch: int, heads: int, size: int, kernel: Kernel) ->
 
     table = kv_ranges.find_for_plan(request, costs.q_block_size, costs.min_gap)
     split, chosen = _Split(), tiler_for(_Split())
+    cells, least = _least_cost(chosen, table)
+    if kernel is not SDPA and request.geometry.device == CPU and request.backend is native:
+        clustered = clusters.plan(request, batch, heads, size, kernel, costs, cells=cells, to_beat=least)
+        if clustered is not None:
+            return clustered
+    table = kv_ranges.with_every_range(table, request, costs.q_block_size, costs.min_gap)
     best = [chosen.grouped(q_blocks) for q_blocks in _extremes(table, split)]
     call, to_beat = chosen.call, _CLEAR_GAIN * sum(map(chosen.cost, best[0]))
     for other in _splits(table, kernel):
         partitions = (table.shape[0] if other.by_sample else 1) * (table.shape[1] if other.by_head else 1)
-        # Planning thousands of samples takes long, so two bounds come first.
-        if partitions * call >= to_beat or partitions * call + _least_cost(chosen, table) >= to_beat:
+        # Planning thousands of samples takes long, so a bound comes first.
+        if partitions * call + least >= to_beat:
             continue
         tiler = tiler_for(other)
         each = [tiler.grouped(q_blocks) for q_blocks in _extremes(table, other)]
@@ -93,7 +128,9 @@ def visible_keys(request: Request) -> Block:
     _, _, q_len, kv_len = request.geometry.shape()
     loose = kv_ranges.without_tensors(request) if kv_len > q_len > 0 else None
     if loose is not None:
-        ((extremes,),) = _extremes(kv_ranges.find(loose, q_len, GPU_COSTS.min_gap), _Split())
+        sizes = q_len, GPU_COSTS.min_gap
+        table = kv_ranges.with_every_range(kv_ranges.find(loose, *sizes), loose, *sizes)
+        ((extremes,),) = _extremes(table, _Split())
         _, keys, _, kind = Rows.of(range(q_len), *extremes, GPU_COSTS.min_gap)
         if keys:
             is_exact = not kv_ranges.tensor_tests(request) and (kind is not CAUSAL or len(keys[0]) == q_len)
@@ -121,13 +158,12 @@ def _splits(table: Tensor, kernel: Kernel) -> list[_Split]:
     return by_sample + by_head + [_Split(by_sample=True, by_head=True)] * bool(by_sample and by_head)
 
 
-def _least_cost(tiler: Tiler, table: Tensor) -> float:
-    """What the average plane costs at the least, calls aside."""
+def _least_cost(tiler: Tiler, table: Tensor) -> tuple[float, float]:
+    """The cells that the average plane sees, and what its tiles cost at the least, calls aside."""
     samples, heads, q_blocks, _ = table.shape
-    keys = int((table[..., RANGES + 1 :: 2] - table[..., RANGES::2]).clamp(min=0).sum())
-    return (
-        keys * (tiler.row_cost(tiler.q_len) if q_blocks == 1 else tiler.q_len / q_blocks) / (samples * heads)
-    )
+    totals = table.sum((0, 1, 2)).tolist()
+    rows = tiler.row_cost(tiler.q_len) if q_blocks == 1 else tiler.q_len / q_blocks
+    return totals[CELLS] / (samples * heads), totals[KEYS] * rows / (samples * heads)
 
 
 def _extremes(table: Tensor, split: _Split) -> list[list[tuple[list[int], list[int]]]]:

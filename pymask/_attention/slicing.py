@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.geometry import CPU
+from .plan import Clusters, KvRanges, Listed, Strided, Tokens
+
 
 class Slicer:
     """Slices `[B, H, L, D]` along L."""
@@ -25,18 +28,71 @@ class Slicer:
         return taken
 
 
-def gather(source: Tensor, ranges: tuple[range, ...], dim: int = 2) -> Tensor:
-    if len(ranges) > 1:
-        return torch.cat([source.narrow(dim, span.start, len(span)) for span in ranges], dim)
-    count = len(ranges[0])
-    return source if count == source.shape[dim] else source.narrow(dim, ranges[0].start, count)
+def gather(source: Tensor, tokens: Tokens, dim: int = 2) -> Tensor:
+    """Cuts tokens out along `dim`. Clusters take the place of the one sample."""
+    if isinstance(tokens, range):
+        return source if len(tokens) == source.shape[dim] else source.narrow(dim, tokens.start, len(tokens))
+    if isinstance(tokens, Strided):
+        (starts, offsets), reach = tokens, tokens.offsets[-1] + 1
+        spanned = source.narrow(dim, starts[0], starts[-1] - starts[0] + reach)
+        windows = spanned.unfold(dim, reach, starts.step)[..., :: offsets.step]
+        return windows.movedim(-1, dim + 1).transpose(0, dim).squeeze(dim)
+    if isinstance(tokens, Listed):
+        return _gather_listed(source, tokens, dim)
+    if len(tokens) == 1:
+        return gather(source, tokens[0], dim)
+    return torch.cat([source.narrow(dim, span.start, len(span)) for span in tokens], dim)
 
 
-def scatter_add(target: Tensor, ranges: tuple[range, ...], gathered: Tensor) -> None:
+def _gather_listed(source: Tensor, tokens: Listed, dim: int) -> Tensor:
+    blocks, count = tokens.blocks, source.shape[dim] // tokens.size
+    if source.dim() == 4 and source.is_contiguous():  # whole blocks are copied sooner than strided slices
+        _, heads, _, size = source.shape
+        flat = (
+            blocks
+            if heads == 1
+            else blocks[:, None] + torch.arange(0, heads * count, count, device=CPU)[:, None]
+        )
+        taken = source.view(heads * count, tokens.size * size).index_select(0, flat.flatten())
+        return taken.view(len(blocks), heads, blocks.shape[1] * tokens.size, size)
+    taken = torch.index_select(source.unflatten(dim, (count, tokens.size)), dim, blocks.flatten())
+    return torch.unflatten(taken.flatten(dim, dim + 1), dim, (len(blocks), -1)).transpose(0, dim).squeeze(dim)
+
+
+def _in_blocks(target: Tensor, tokens: Listed, gathered: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The target, the index and the source of a scatter along dimension 2."""
+    source = gathered.to(target.dtype).transpose(0, 1).flatten(1, 2)[None]
+    return (
+        target.unflatten(2, (-1, tokens.size)),
+        tokens.blocks.flatten(),
+        source.unflatten(2, (-1, tokens.size)),
+    )
+
+
+def scatter(target: Tensor, rows: range | Clusters, gathered: Tensor) -> None:
+    if isinstance(rows, Listed):
+        target, index, source = _in_blocks(target, rows, gathered)
+        target.index_copy_(2, index, source)
+    else:
+        gather(target, rows).copy_(gathered)
+
+
+def scatter_add(target: Tensor, tokens: KvRanges | Clusters, gathered: Tensor) -> None:
+    if isinstance(tokens, Strided):  # its clusters may overlap
+        tokens = listed(tokens)
+    if isinstance(tokens, Listed):
+        target, index, source = _in_blocks(target, tokens, gathered)
+        target.index_add_(2, index, source)
+        return
     done = 0
-    for span in ranges:
+    for span in tokens:
         target.narrow(2, span.start, len(span)).add_(gathered.narrow(2, done, len(span)))
         done += len(span)
+
+
+def listed(tokens: Strided) -> Listed:
+    starts, offsets = (torch.arange(each.start, each.stop, each.step, device=CPU) for each in tokens)
+    return Listed(starts[:, None] + offsets, 1)
 
 
 def _new_link(like: Tensor) -> Tensor:

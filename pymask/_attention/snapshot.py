@@ -1,16 +1,15 @@
 """Keeps a mask as it was, for code that builds it after its inputs may have changed."""
 
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from .._backends import native
 from .._backends.request import Request
-from .._core.expression import leaves, map_leaves
+from .._core.expression import leaves
 from .._core.operands import Operand
-from .._core.primitives import Lowered, Primitive, Source
+from .._core.primitives import map_tensors
 
 _PRIME = 2**31 - 1
 
@@ -36,7 +35,7 @@ def snapshot(request: Request) -> Request:
     copied = request.with_operands(lambda held: Operand(held.role, held.tensor.clone()))
     if request.backend is not native or not request.geometry.has_values() or not _calls_function(request):
         return copied
-    return Request(copied.formula, copied.geometry, native, lowering=_with_copies(request.lowered()))
+    return copied.with_lowering(map_tensors(request.lowered(), lambda tensor, _: tensor.clone()))
 
 
 def for_backward(request: Request) -> Request:
@@ -49,23 +48,6 @@ def for_backward(request: Request) -> Request:
 
 def _calls_function(request: Request) -> bool:
     return any(pattern.calls_function for pattern in leaves(request.formula))
-
-
-def _with_copies(lowered: Lowered) -> Lowered:
-    copies: dict[int, Tensor] = {}  # a tensor that tests share stays shared
-
-    def copy(value: Any) -> Any:
-        if isinstance(value, Source) and value.tensor is not None:
-            return replace(value, tensor=copy(value.tensor))
-        if isinstance(value, Tensor) and id(value) not in copies:
-            copies[id(value)] = value.clone()
-        return copies[id(value)] if isinstance(value, Tensor) else value
-
-    def copy_test(test: Any) -> Primitive:
-        copied: Primitive = replace(test, **{own.name: copy(getattr(test, own.name)) for own in fields(test)})
-        return copied
-
-    return map_leaves(lowered, copy_test)
 
 
 def _checksum(seen: Tensor) -> Tensor:

@@ -22,6 +22,13 @@ class Costs(NamedTuple):
     min_unmasked: int  # rows that are worth a causal call, and keys that are worth a call without a mask
     min_gap: int  # skipping fewer keys saves less than it costs
     max_gathered_share: float = 1  # SDPA's ranges are copied together if they are this share of their hull
+    # These are for clusters, which only the CPU has.
+    gather_call: float = 5e6  # like `call`, with the gathers before it and the scatter after
+    gather_rows: int = 10  # like `extra_rows`
+    cluster: int = 300  # the cells that each cluster costs besides
+    max_cluster_rows: int = 256
+    min_cluster_gain: float = 2  # they are looked for where tiles cost this many times what full ones would
+    max_gathered: int = 2**19  # elements of queries and keys in one call, so that they stay in the cache
 
 
 class Rows(NamedTuple):

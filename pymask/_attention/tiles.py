@@ -11,13 +11,13 @@ from .._backends.request import Request
 from .._compat import has_storage
 from . import biases, kernels
 from .kernels import BackwardArgs, Gradients, KernelArgs
-from .plan import CAUSAL, FLASH, MATH, PARTIAL, Block, Kernel, Partition, Plan, Tile
+from .plan import CAUSAL, FLASH, MATH, PARTIAL, Batch, Block, ClusterBlock, Kernel, Partition, Plan, Tile
 from .scoring import ScoreOptions, acc_dtype, with_sinks
-from .slicing import gather, new_like, scatter_add
+from .slicing import gather, new_like, scatter, scatter_add
 
 
 class _Call(NamedTuple):
-    block: Block
+    block: Block | ClusterBlock
     args: KernelArgs
     mask: Tensor | None  # the mask's share of the bias
     distance: Tensor | None  # between the rows and the keys, for ALiBi
@@ -60,8 +60,7 @@ class TiledAttention:
         output, lse = self._forward(needs_lse)
         if self._must_retry(output):
             output, lse = self._forward(needs_lse)
-        has_own_buffer = len(self.plan[0].tiles) > 1
-        return with_sinks(output, lse, self.scoring.sinks, in_place=has_own_buffer)
+        return with_sinks(output, lse, self.scoring.sinks, in_place=self._only_tile() is None)
 
     def backward(self, saved: BackwardArgs, *, needs_slopes: bool) -> Gradients:
         grad_output, output, lse, grad_lse = saved
@@ -88,6 +87,19 @@ class TiledAttention:
         )
         return self.zeroes_hidden
 
+    def _only_tile(self) -> Tile | None:
+        """The tile whose result is the whole output, if there is one."""
+        tiles = self.plan[0].tiles
+        return tiles[0] if len(self.plan) == len(tiles) == 1 and tiles[0].blocks else None
+
+    def _mask_bias(
+        self, partition: Partition, tile: Tile | Batch, block: Block | ClusterBlock, heads: int, keys: int
+    ) -> Tensor:
+        if isinstance(tile, Tile) and isinstance(block, Block):
+            return biases.mask_bias(self.request, partition, tile.rows, block.keys, heads, self.dtype)
+        assert isinstance(block, ClusterBlock) and block.bits is not None
+        return biases.bias_from_bits(block.bits, keys, self.dtype)
+
     def _select(self, tensor: Tensor, partition: Partition) -> Tensor:
         """The partition's samples and heads of a `[1 or B, H or key heads, ...]` tensor."""
         tensor = biases.of_sample(tensor, partition.sample)
@@ -96,21 +108,20 @@ class TiledAttention:
         heads, mask_heads = tensor.shape[1], self.request.geometry.heads
         return tensor.narrow(1, partition.head * heads // mask_heads, max(1, heads // mask_heads))
 
-    def _calls(self, partition: Partition, tile: Tile) -> Iterator[_Call]:
+    def _calls(self, partition: Partition, tile: Tile | Batch) -> Iterator[_Call]:
         """Cuts out each block's tensors, and builds its bias just before it is needed."""
         queries, keys, values = (self._select(each, partition) for each in (self.query, self.key, self.value))
-        queries, slopes = gather(queries, (tile.rows,)), self.scoring.slopes
+        queries, slopes = gather(queries, tile.rows), self.scoring.slopes
         for block in tile.blocks:
             query, key, value = queries, gather(keys, block.keys), gather(values, block.keys)
             mask = bias = distance = None
             if block.kind is PARTIAL:
                 self.has_masked = True
-                mask = bias = biases.mask_bias(
-                    self.request, partition, tile.rows, block.keys, query.shape[1], self.dtype
-                )
+                mask = bias = self._mask_bias(partition, tile, block, query.shape[1], key.shape[2])
                 if self.zeroes_hidden:
                     query = query.masked_fill(biases.empty_rows(mask), 0)
-                    key, value = biases.without_unseen(key, mask), biases.without_unseen(value, mask)
+                    is_unseen = biases.unseen_keys(mask)
+                    key, value = key.masked_fill(is_unseen, 0), value.masked_fill(is_unseen, 0)
             if slopes is not None and self.positions is not None:
                 distance = biases.distances_in(self.positions, partition, tile.rows, block.keys, self.dtype)
                 bias = biases.with_alibi(mask, self._select(slopes, partition), distance)
@@ -120,23 +131,24 @@ class TiledAttention:
             )
 
     def _forward(self, needs_lse: bool) -> tuple[Tensor, Tensor]:
-        first = self.plan[0]
-        if len(self.plan) == len(first.tiles) == 1 and first.tiles[0].blocks:
-            output, lse = self._tile_forward(first, first.tiles[0], needs_lse)
+        if only := self._only_tile():
+            output, lse = self._tile_forward(self.plan[0], only, needs_lse)
             return output.to(self.query.dtype), lse
         # One fill faults new pages in on every thread. Each tile's copy would do so on one.
         output = new_like(self.query, self.value.shape[3]).zero_()
         lse = output.new_full(output.shape[:3], -math.inf, dtype=self.dtype)
         for partition in self.plan:
-            for tile in partition.tiles:
+            for tile in partition.tiles or partition.batches:
                 if tile.blocks:
                     own_output, own_lse = self._tile_forward(partition, tile, needs_lse)
-                    gather(self._select(output, partition), (tile.rows,)).copy_(own_output)
+                    scatter(self._select(output, partition), tile.rows, own_output)
                     if needs_lse:
-                        gather(self._select(lse, partition), (tile.rows,)).copy_(own_lse)
+                        scatter(self._select(lse, partition), tile.rows, own_lse)
         return output, lse
 
-    def _tile_forward(self, partition: Partition, tile: Tile, needs_lse: bool) -> tuple[Tensor, Tensor]:
+    def _tile_forward(
+        self, partition: Partition, tile: Tile | Batch, needs_lse: bool
+    ) -> tuple[Tensor, Tensor]:
         """Merges the tile's blocks by their log-sum-exp."""
         kernel = kernels.flash_forward if self.uses_flash else kernels.math_forward
         must_fix_lse = self.zeroes_hidden or (self.uses_flash and (needs_lse or len(tile.blocks) > 1))
@@ -161,11 +173,10 @@ class TiledAttention:
         # A second derivative and a batched gradient need ordinary ops.
         is_ordinary = not torch.is_grad_enabled() and has_storage(saved.grad_output)
         uses_flash = self.uses_flash and is_ordinary and saved.grad_lse is None and not needs_slopes
-        first, slopes = self.plan[0], self.scoring.slopes
-        is_one_block = len(self.plan) == len(first.tiles) == len(first.tiles[0].blocks) == 1
-        is_whole = is_one_block and first.tiles[0].blocks[0].keys == (range(self.key.shape[2]),)
-        if uses_flash and is_whole and len(self.key) == len(self.query):  # nothing needs summing
-            (call,) = self._calls(first, first.tiles[0])
+        only, slopes = self._only_tile(), self.scoring.slopes
+        is_whole = only and [block.keys for block in only.blocks] == [(range(self.key.shape[2]),)]
+        if only and is_whole and uses_flash and len(self.key) == len(self.query):  # nothing needs summing
+            (call,) = self._calls(self.plan[0], only)
             return kernels.flash_backward(call.args, self.scoring, saved)
 
         def zeros(like: Tensor, dtype: torch.dtype) -> Tensor:
@@ -180,7 +191,7 @@ class TiledAttention:
         if needs_slopes and slopes is not None:
             totals = totals._replace(slopes=zeros(slopes, self.dtype))
         for partition in self.plan:
-            for tile in partition.tiles:
+            for tile in partition.tiles or partition.batches:
                 self._tile_backward(partition, tile, saved, totals, uses_flash=uses_flash)
         if totals.slopes is not None and slopes is not None:
             totals = totals._replace(slopes=totals.slopes.to(slopes.dtype))
@@ -188,11 +199,17 @@ class TiledAttention:
         return totals._replace(value=totals.value.to(self.query.dtype))
 
     def _tile_backward(
-        self, partition: Partition, tile: Tile, saved: BackwardArgs, totals: Gradients, *, uses_flash: bool
+        self,
+        partition: Partition,
+        tile: Tile | Batch,
+        saved: BackwardArgs,
+        totals: Gradients,
+        *,
+        uses_flash: bool,
     ) -> None:
         """Adds the tile's gradients to `totals`."""
         of_rows = [
-            None if each is None else gather(self._select(each, partition), (tile.rows,)) for each in saved
+            None if each is None else gather(self._select(each, partition), tile.rows) for each in saved
         ]
         saved, grad_query = BackwardArgs._make(of_rows), None
         for block, args, _, distance in self._calls(partition, tile):
@@ -206,9 +223,9 @@ class TiledAttention:
             grad_query = found.query if grad_query is None else grad_query.to(self.dtype) + found.query
             for total, gradient in ((totals.key, found.key), (totals.value, found.value)):
                 own = self._select(total, partition)
-                if own.shape[0] != gradient.shape[0]:
+                if isinstance(tile, Tile) and own.shape[0] != gradient.shape[0]:
                     gradient = gradient.sum(0, keepdim=True, dtype=self.dtype)
                 scatter_add(own, block.keys, gradient)
             del found, gradient  # before the next block makes its own
         if grad_query is not None:
-            gather(self._select(totals.query, partition), (tile.rows,)).copy_(grad_query)
+            scatter(self._select(totals.query, partition), tile.rows, grad_query)

@@ -3,108 +3,122 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._backends.request import Request
+from .._compat import constant_when_compiled
 from .._core.checks import MAX_LENGTH
-from .._core.expression import factors
-from .._outputs.counts import count as count_keys
-from .._outputs.varlen import varlen_of, varlen_terms
-from .choice import MAX_GRID_SIZE, MaskKind, UnsupportedError
+from .._core.primitives import SameSegment
+from .._core.tracing import statically_known_true
+from .._outputs.ragged import Ragged, fixed_size, to_ragged
+from .._outputs.varlen_terms import varlen_terms
+from .choice import FEW_ROWS, MAX_GRID_SIZE, MaskKind, UnsupportedError
 from .dense import Result, has_cuda_flash
 from .scoring import ScoreOptions
 
 _SPARE_ROWS = 128  # of scratch, which the backward pass adds for each sequence
+_MAX_COPIES = 4  # of the keys, where sequences share them
 
 
 class Sequences(NamedTuple):
-    """What `varlen_attn` takes. `Varlen` explains the fields."""
-
-    indices: Tensor | None  # None if every token is real
-    cu_seqlens: Tensor
-    max_seqlen: int
-    window_size: tuple[int, int]
+    ragged: Ragged
+    is_real: Tensor | None = None  # `[B, L]`, if it lists tokens that are in no document
 
 
 @functools.cache
-def kernel() -> Callable[..., Tensor] | None:
-    """`varlen_attn`, set to take grouped heads. None if it is too old to take a window."""
+def _parameters() -> tuple[str, ...]:
     try:
-        function: Callable[..., Tensor] = importlib.import_module("torch.nn.attention.varlen").varlen_attn
+        return tuple(
+            inspect.signature(importlib.import_module("torch.nn.attention.varlen").varlen_attn).parameters
+        )
     except (ImportError, AttributeError):
-        return None
-    parameters = inspect.signature(function).parameters
-    if not {"window_size", "scale"} <= set(parameters):
-        return None
-    # Versions without the keyword take them unasked.
-    return functools.partial(function, enable_gqa=True) if "enable_gqa" in parameters else function
+        return ()
+
+
+@constant_when_compiled
+def kernel_takes(name: str) -> bool:
+    return name in _parameters()
 
 
 def is_available(device: torch.device) -> bool:
-    return torch.version.hip is None and has_cuda_flash(device.index) and kernel() is not None
+    has_kernel = kernel_takes("window_size") and kernel_takes("scale")
+    return torch.version.hip is None and has_cuda_flash(device.index) and has_kernel
 
 
 def kind_of(request: Request) -> MaskKind:
     """Classifies a mask by what the varlen kernel needs to serve it."""
     geometry, rows, columns = request.geometry, request.geometry.rows, request.geometry.columns
-    is_square = geometry.has_int_offsets() and (rows.length, rows.offset) == (columns.length, columns.offset)
-    terms = varlen_terms(request.lowered()) if is_square and geometry.heads == 1 else None
-    if terms is not None and len(terms.bands) == len(factors(request.lowered())):
-        return MaskKind.BAND
-    if terms is None or rows.offset != 0:
+    terms, known = varlen_terms(request.lowered()) if geometry.heads == 1 else None, statically_known_true
+    if terms is None:
         return MaskKind.OTHER
-    return MaskKind.PADDED if terms.key_flags or terms.key_limits or terms.query_flags else MaskKind.DOCUMENTS
+    if terms.padding or terms.query_padding:
+        return MaskKind.PADDED
+    ends_together = geometry.has_int_offsets() and known(
+        rows.offset + rows.length == columns.offset + columns.length
+    )
+    if ends_together and terms.shared is None:
+        if not terms.documents and known(rows.length <= columns.length):
+            return MaskKind.BAND
+        if [type(test) for test in terms.documents] == [SameSegment] and known(rows.length == columns.length):
+            return MaskKind.BOUNDARIES
+    return MaskKind.DOCUMENTS if any(test.reads_tensors() for test in terms.documents) else MaskKind.PADDED
 
 
 def sequences_of(request: Request, batch: int) -> Sequences | str:
-    """The sequences, or why the kernel cannot serve them. Only a band needs no sync."""
-    length, terms = request.geometry.rows.length, varlen_terms(request.lowered())
-    if batch * length > MAX_LENGTH:
+    """The sequences, or why the kernel cannot serve them. Unless values can be read, their room is fixed."""
+    geometry, terms, kind = request.geometry, varlen_terms(request.lowered()), kind_of(request)
+    assert terms is not None
+    _, _, q_len, kv_len = geometry.shape()
+    if statically_known_true(batch * q_len > MAX_LENGTH) or statically_known_true(
+        batch * kv_len > MAX_LENGTH
+    ):
         return "its boundaries are int32"
-    if terms is not None and kind_of(request) is MaskKind.BAND:
-        boundaries = torch.arange(batch + 1, dtype=torch.int32, device=request.geometry.device) * length
-        sequences = Sequences(None, boundaries, length, terms.window_size())
+    if kind is MaskKind.BAND:
+        steps = torch.arange(batch + 1, dtype=torch.int32, device=geometry.device)
+        of_rows = steps * q_len
+        of_keys = of_rows if statically_known_true(q_len == kv_len) else steps * kv_len
+        found = Sequences(Ragged(None, None, of_rows, of_keys, q_len, kv_len, terms.window_size()))
+    elif not geometry.may_read_values(allow_sync=True):
+        (segments,) = terms.documents
+        assert isinstance(segments, SameSegment)
+        # The tokens before the first boundary and after the last are a sequence each.
+        found = Sequences(
+            *fixed_size(request, terms, batch, batch * (segments.boundaries.shape[-1] + 1), None)
+        )
     else:
         try:
-            sequences = Sequences(*varlen_of(request, batch))
+            found = Sequences(to_ragged(request, batch))
         except ValueError as error:
             return str(error)
-    if (count := len(sequences.cu_seqlens) - 1) > MAX_GRID_SIZE:
+    count = found.ragged.cu_seqlens_q.shape[0] - 1
+    if count > MAX_GRID_SIZE:
         return f"it takes at most {MAX_GRID_SIZE} sequences, got {count}"
-    if sequences.indices is None or len(sequences.indices) == batch * length:
-        return sequences._replace(indices=None)
-    # Every real token sees itself, so any further row with a key is one that varlen would drop.
-    rows_with_keys = int(count_keys(request).expand(batch, -1, -1).count_nonzero())
-    if count == 0 or rows_with_keys != len(sequences.indices):
-        return "it drops padding tokens, and here they see keys or are all that there is"
-    return sequences
+    return found if count > 0 else "no row sees a key"
 
 
-def check_backward(sequences: Sequences, tokens: int) -> None:
-    """Raises if the backward pass's scratch would be far too large."""
-    if (len(sequences.cu_seqlens) - 1) * _SPARE_ROWS > 2 * tokens:
+def check_memory(sequences: Sequences, query: Tensor, key: Tensor, needs_grad: bool) -> None:
+    """Raises if the gathered keys, or the backward pass's scratch, would be far larger than the inputs."""
+    ragged, batch = sequences.ragged, query.shape[0]
+    if ragged.columns is not None and len(ragged.columns) > _MAX_COPIES * batch * key.shape[2]:
+        raise UnsupportedError("its sequences share too many keys")
+    (left, _), q_len, kv_len = ragged.window_size, query.shape[2], key.shape[2]
+    if q_len < kv_len and (q_len <= FEW_ROWS or (left >= 0 and kv_len > _MAX_COPIES * (q_len + left))):
+        raise UnsupportedError("it would copy a cache for too little work")
+    if needs_grad and (ragged.cu_seqlens_q.shape[0] - 1) * _SPARE_ROWS > 2 * batch * query.shape[2]:
         raise UnsupportedError("its sequences are too short")
 
 
 def attend(sequences: Sequences, query: Tensor, key: Tensor, value: Tensor, scoring: ScoreOptions) -> Result:
-    function, (indices, boundaries, max_seqlen, window) = kernel(), sequences
-    assert function is not None
-    batch, heads, length, size = query.shape
+    from torch.nn.attention.varlen import varlen_attn
 
-    def packed(tensor: Tensor) -> Tensor:
-        tokens = tensor.expand(batch, -1, -1, -1).transpose(1, 2).flatten(0, 1).contiguous()
-        return tokens if indices is None else tokens.index_select(0, indices)
-
-    output = function(
-        *map(packed, (query, key, value)),
-        *(boundaries, boundaries, max_seqlen, max_seqlen),
-        scale=scoring.scale,
-        window_size=window,
-    )
-    if indices is not None:
-        output = output.new_zeros(batch * length, heads, size).index_copy(0, indices, output)
-    return output.unflatten(0, (batch, length)).transpose(1, 2), None
+    ragged, is_real = sequences
+    options = ragged.kwargs("torch")
+    if kernel_takes("enable_gqa"):  # versions without the keyword take grouped heads unasked
+        options["enable_gqa"] = True
+    output = varlen_attn(*ragged.gather(query, key, value), scale=scoring.scale, **options)
+    assert isinstance(output, Tensor)
+    output = ragged.scatter(output, like=query)
+    return output if is_real is None else output * is_real[:, None, :, None], None

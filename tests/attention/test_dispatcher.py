@@ -149,15 +149,14 @@ def test_a_dense_mask_at_length_is_never_silent(monkeypatch):
     torch.vmap(lambda key: pm.attention(key, key, key, pm.causal()))(keys)
 
 
-def test_when_documents_recur_and_the_compiler_is_off(nothing_is_small):
-    tensors, recurring = inputs(50), pm.documents(places(50) % 3)
-    with (
-        torch.compiler.set_stance("force_eager"),
-        pytest.warns(RuntimeWarning, match="using tiles.*torch.compile is switched off"),
-    ):
-        assert_right(attend(*tensors, recurring), tensors, recurring)
-    with pytest.raises(ValueError, match="needs contiguous documents"):
-        attend(*tensors, recurring, method="varlen")
+def test_when_the_compiler_is_off(nothing_is_small):
+    tensors, dilated, recurring = inputs(50), pm.dilated(3), pm.documents(places(50) % 3)
+    with torch.compiler.set_stance("force_eager"):
+        with pytest.warns(RuntimeWarning, match="using tiles.*torch.compile is switched off"):
+            assert_right(attend(*tensors, dilated), tensors, dilated)
+        assert_right(attend(*tensors, recurring, method="varlen"), tensors, recurring)
+    with pytest.raises(ValueError, match="that to_ragged takes"):
+        attend(*tensors, dilated, method="varlen")
 
 
 @pytest.mark.parametrize("name", ["band", "causal"])
@@ -172,7 +171,9 @@ def test_more_documents_than_a_grid_holds():
     tensors, mask = inputs(70000, new=torch.empty), pm.causal() & pm.documents(places(70000))
     with mock_gpu.dry_run(), recorded_methods() as methods:
         attend(*tensors, mask)
-    assert methods == ["varlen", "flex"]
+    assert methods == ["flex"]
+    with pytest.raises(ValueError, match="at most 65535 sequences"):
+        attend(*tensors, mask, method="varlen")
 
 
 def test_a_compiled_caller_that_flex_cannot_serve_gets_tiles(fresh_dynamo, nothing_is_small, monkeypatch):

@@ -37,6 +37,10 @@ def test_compiled_flex(device, fresh_dynamo, monkeypatch):
             query, key, value, mask.to_dense(300), (places[:, None] - places).abs(), **options
         )
         assert_same_with_gradients(actual, expected, [], 1e-3)
+    if device.type == "cpu":
+        key[:, :, :first] = value[:, :, :first] = torch.nan
+        actual = pm.attention(query, key, value, mask, enable_gqa=True, method="flex", **options)
+        assert_same_with_gradients(actual, expected, [], 1e-3)
     # Past the limit on compiles, flex would run eagerly and build every score.
     monkeypatch.setattr(flex, "_MAX_COMPILES", 1)
     with torch._dynamo.config.patch(recompile_limit=1):

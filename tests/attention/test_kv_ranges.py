@@ -19,9 +19,12 @@ def test_the_table_is_true_to_the_dense_mask(backend, rng):
         rng.choice([1, 5, 70]),
     )
     request = case.request(backend)
-    table, dense = kv_ranges.find(request, rows, gap), case.dense(backend="python")
+    table, dense = (
+        kv_ranges.with_every_range(kv_ranges.find(request, rows, gap), request, rows, gap),
+        case.dense(backend="python"),
+    )
     for records, plane in zip(table.flatten(0, 1).tolist(), dense.flatten(0, 1), strict=True):
-        for (cells, common, core_end, is_triangle, _, *bounds), seen in zip(
+        for (cells, common, core_end, is_triangle, count, keys, *bounds), seen in zip(
             records, plane.split(rows), strict=True
         ):
             ranges = [
@@ -31,6 +34,7 @@ def test_the_table_is_true_to_the_dense_mask(backend, rng):
             assert set(used) <= set(itertools.chain(*ranges))
             assert seen[:, common:core_end].all()
             assert cells <= seen.sum()
+            assert count > len(ranges) or keys == sum(map(len, ranges))
             if request.backend is native:
                 assert cells == seen.sum()
                 assert all(span[0] in used and span[-1] in used for span in ranges)

@@ -24,10 +24,10 @@ def calls_of(mask, q_len, kv_len, batch=1, heads=8, **options):
 def test_a_plan_holds_each_seen_cell_once_and_claims_nothing_false(rng):
     case = random_case(rng, longest=90, shortest=1)
     dense = case.dense(backend="python", batch_size=case.batch)
-    with tiny_tiles(rng):
+    with tiny_tiles(rng, may_cluster=False):
         planned = planner.plan(case.request(), case.batch, case.heads, 8, rng.choice(list(plan.Kernel)))
     visits = torch.zeros(dense.shape, dtype=torch.int64)
-    for *plane, tiles in planned:
+    for *plane, tiles, _ in planned:
         planes = [slice(None) if index is None else slice(index, index + 1) for index in plane]
         assert [row for tile in tiles for row in tile.rows] == list(range(dense.shape[2]))
         for rows, blocks in tiles:

@@ -49,7 +49,9 @@ class _Kernel:
         self.op, self.name, self.real = op, name, torch.library.get_kernel(op, "CUDA")
         self.parameters = op._schema.arguments
         self.written = [each.name for each in self.parameters if each.alias_info and each.alias_info.is_write]
-        self.needs_driver, self.reads_values = _NEEDS_DRIVER.match(name), _READS_VALUES & set(op.tags)
+        # For `2 ** tensor`, the host code makes a kind of tensor that cannot be handed to Python.
+        self.needs_driver = _NEEDS_DRIVER.match(name) or op is torch.ops.aten.pow.Scalar
+        self.reads_values = _READS_VALUES & set(op.tags)
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
 
     def __call__(self, keys, *args, **kwargs):
