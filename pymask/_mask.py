@@ -11,16 +11,32 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ._backends.binding import Device, GeometryArgs, Offset, bind, concrete_device
+from ._backends.request import Request
 from ._compat import teach_dynamo_to_invert
-from ._core.checks import MAX_PATTERNS, block_sizes, describe
+from ._core.checks import MAX_LENGTH, MAX_PATTERNS, block_sizes, describe, flag, integer, length, mask_dtype
 from ._core.expression import AllOf, AnyOf, Branch, ByHead, Not, joined, leaves, map_leaves, negated
 from ._core.operands import POSITIONS, Operand, TensorLike, operand
 from ._core.optional import axes, flex_attention
 from ._core.pattern import AtPositions, Formula, Pattern, map_operands, size_within_limit, text
+from ._core.selection import checked_index, selected
 from ._core.shared_docs import with_shared_docs
 from ._core.tracing import has_values, mode_for
 from ._core.warnings import warn_at_caller
-from ._outputs import block_mask, counts, dense, explanation, intervals, mha, pictures, sdpa, varlen
+from ._lazy.storage import Values
+from ._lazy.tensor import to_lazy
+from ._outputs import (
+    block_mask,
+    counts,
+    dense,
+    explanation,
+    intervals,
+    mha,
+    pictures,
+    ragged,
+    sdpa,
+    slices,
+    varlen,
+)
 
 
 class Mask:
@@ -121,16 +137,18 @@ class Mask:
         if has_values(mode_for([held.tensor])) and leaves(placed) == leaves(self._formula):
             warn_at_caller(
                 f".at changes nothing in {self!r}, since only patterns of positions read it, and the "
-                "innermost .at wins. To reorder the rows and columns of any mask, pass q_indices and "
-                "kv_indices to the output. If nothing is to change, leave .at out"
+                "innermost .at wins. To reorder patterns of tokens, pass q_indices and kv_indices to the "
+                "output. Patterns of rows ignore q_indices, so reorder their tensors. If nothing is to "
+                "change, leave .at out"
             )
         return Mask(placed)
 
-    def to(self, device: torch.device | str | int) -> "Mask":
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Mask":
         """The same mask with its tensors on another device. Those that a function captured do not move.
 
         Args:
             device: A `torch.device`, its name or a GPU's index.
+            non_blocking: As for a tensor.
 
         Returns:
             A new Mask. A tensor that is already there is shared, and not copied.
@@ -138,10 +156,46 @@ class Mask:
         Raises:
             TypeError, ValueError: `device` names no device.
         """
-        target = concrete_device(device)
-        return Mask(
-            map_operands(self._formula, lambda held: Operand(held.role, held.to(target).tensor)), self._size
+        target, non_blocking = concrete_device(device), flag("non_blocking", non_blocking)
+        moved = map_operands(
+            self._formula, lambda held: Operand(held.role, held.to(target, non_blocking).tensor)
         )
+        return Mask(moved, self._size)
+
+    def pin_memory(self) -> "Mask":
+        """The same mask with its CPU tensors in pinned memory, as a DataLoader asks for.
+
+        Returns:
+            A new Mask.
+        """
+
+        def pinned(held: Operand) -> Operand:
+            return (
+                Operand(held.role, held.tensor.contiguous().pin_memory(), held.portable)
+                if held.tensor.is_cpu
+                else held
+            )
+
+        return Mask(map_operands(self._formula, pinned), self._size)
+
+    def select(
+        self, *, samples: slice | TensorLike | None = None, heads: slice | TensorLike | None = None
+    ) -> "Mask":
+        """The mask of some samples or heads, for microbatches and tensor parallelism.
+
+        Whatever has one sample or head goes with any number, and stays as it is.
+
+        Args:
+            samples, heads: Each is a slice or a 1-D tensor of indices. None keeps all.
+
+        Returns:
+            A new Mask.
+
+        Raises:
+            TypeError: An argument is neither.
+            ValueError: An index is out of range, or the patterns disagree on the number of samples or heads.
+        """
+        return Mask(selected(self._formula, checked_index("samples", samples), checked_index("heads", heads)))
 
     @with_shared_docs
     def to_dense(
@@ -183,6 +237,41 @@ class Mask:
         args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
         request = bind(self._formula, args, beside=beside, batch_size=batch_size, warns=True, tile=(1, 1))
         return dense.to_dense(request, dtype, fill, unmask_empty_rows, batch_size, out)
+
+    @with_shared_docs
+    def to_lazy(
+        self,
+        q_len: int,
+        kv_len: int | None = None,
+        *,
+        q_offset: Offset | None = None,
+        q_indices: TensorLike | None = None,
+        kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
+        device: Device = None,
+        backend: str = "auto",
+        dtype: torch.dtype = torch.bool,
+        batch_size: int | None = None,
+    ) -> Tensor:
+        """A tensor that holds no cells, and under which `scaled_dot_product_attention` skips hidden keys.
+
+        To every other operation it is the dense mask. It holds copies of the mask's tensors, and the
+        calls that share it share one plan.
+
+        Args:
+            {geometry}
+            dtype: bool, where True attends, or a floating type, for 0 and `-inf`.
+            batch_size: Repeats a batch of 1 to this size.
+
+        Returns:
+            `[B, H, Q, K]`. B and H are 1 if nothing varies along them.
+
+        Raises:
+            {errors}
+        """
+        values = Values.of(mask_dtype(dtype))
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        return to_lazy(*_with_batch(self._formula, args, batch_size), values, backend)
 
     @with_shared_docs
     def to_sdpa(
@@ -294,21 +383,94 @@ class Mask:
         kv_indices: TensorLike | None = None,
         device: Device = None,
         backend: str = "auto",
+        max_runs: int | None = None,
     ) -> intervals.Intervals:
         """Each row's runs of seen columns, without the dense mask. Sizing the result syncs a GPU.
 
         Args:
             {geometry}
+            max_runs: The size R. With it nothing syncs, and the call can be traced. A row with more runs is a
+                ValueError on the CPU, and a device-side assertion on a GPU and in traced code.
 
         Returns:
             `Intervals(start, end)`, each int32 `[B, H, Q, R]`, where R is the most runs that a row has.
 
         Raises:
             {errors}
-                It also cannot be traced.
+                Without `max_runs`, it also cannot be traced.
         """
         args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
-        return intervals.to_intervals(bind(self._formula, args, warns=True))
+        return intervals.to_intervals(bind(self._formula, args, warns=True), _limit("max_runs", max_runs))
+
+    @with_shared_docs
+    def to_ragged(
+        self,
+        q_len: int,
+        kv_len: int | None = None,
+        *,
+        q_offset: Offset | None = None,
+        q_indices: TensorLike | None = None,
+        kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
+        device: Device = None,
+        backend: str = "auto",
+        batch_size: int | None = None,
+        max_sequences: int | None = None,
+        max_seqlen: int | None = None,
+    ) -> ragged.Ragged:
+        """Metadata under which a varlen kernel gives exactly this mask. Sizing the result syncs a GPU.
+
+        It serves an `&` of padding, query padding, documents, chunks, causal and windows, and the mask of
+        `shared_prompts`. Rows that see no key are left out.
+
+        Args:
+            {geometry}
+            batch_size: The number of samples, if the mask's tensors do not give it.
+            max_sequences: For packed self-attention, the room for sequences. With it the result has a fixed
+                shape, nothing syncs, and the call can be traced. Each run of padding is a sequence too.
+            max_seqlen: Beside that, a bound on a document's length. The default is the length of a row. Too
+                small a bound of either kind is a ValueError on the CPU, and else a device-side assertion.
+
+        Returns:
+            `Ragged(rows, columns, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, window_size)`.
+
+        Raises:
+            {errors}
+                Any other mask is a ValueError too.
+        """
+        limits = _limit("max_sequences", max_sequences), _limit("max_seqlen", max_seqlen)
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        return ragged.to_ragged(*_with_batch(self._formula, args, batch_size), *limits)
+
+    @with_shared_docs
+    def to_slices(
+        self,
+        q_len: int,
+        kv_len: int | None = None,
+        *,
+        q_offset: Offset | None = None,
+        q_indices: TensorLike | None = None,
+        kv_offset: Offset = 0,
+        kv_indices: TensorLike | None = None,
+        device: Device = None,
+        backend: str = "auto",
+        batch_size: int | None = None,
+    ) -> slices.Slices:
+        """The mask as MagiAttention's slices, over the flattened batch. Sizing the result syncs a GPU.
+
+        Args:
+            {geometry}
+            batch_size: The number of samples, if the mask's tensors do not give it.
+
+        Returns:
+            `Slices(q_ranges, k_ranges, types)`, in int32. No two slices share a cell.
+
+        Raises:
+            {errors}
+                It also refuses a mask with heads, and cannot be traced.
+        """
+        args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
+        return slices.to_slices(*_with_batch(self._formula, args, batch_size))
 
     @with_shared_docs
     def count(
@@ -348,7 +510,8 @@ class Mask:
             device: Where the result goes. It defaults to the device of the mask's tensors.
 
         Returns:
-            `Varlen(indices, cu_seqlens, max_seqlen, window_size)`. Empty sequences are left out.
+            `Varlen(indices, cu_seqlens, max_seqlen, window_size)`. Empty sequences are left out. An unbounded
+            side of the window is -1, for which FlashAttention 4 must be given None.
 
         Raises:
             TypeError: An argument has the wrong type.
@@ -452,6 +615,17 @@ class Mask:
         """
         args = GeometryArgs(q_len, kv_len, q_offset, q_indices, kv_offset, kv_indices, device, backend)
         return pictures.plot(bind(self._formula, pictures.within_limit(args)), sample, head, ax)
+
+
+def _with_batch(formula: Formula, args: GeometryArgs, batch_size: int | None) -> tuple[Request, int]:
+    request = bind(formula, args, batch_size=batch_size, warns=True)
+    batch = request.geometry.batch if batch_size is None else length("batch_size", batch_size)
+    request.fit_batch(batch, "batch_size")
+    return request, batch
+
+
+def _limit(name: str, value: int | None) -> int | None:
+    return None if value is None else integer(name, value, 1, MAX_LENGTH)
 
 
 def _not_a_mask(other: object) -> TypeError:

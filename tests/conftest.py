@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 import pymask
 from pymask._attention import choice
 from pymask._backends import extension
+from pymask._lazy import storage
 
 REQUIRE_CUDA = os.environ.get("PYMASK_REQUIRE_CUDA") == "1"
 
@@ -132,6 +133,12 @@ def nothing_is_small(monkeypatch):
     """Makes "auto" choose on a GPU as it does for long sequences."""
     for name in ("_FEW_FUSED_SCORES", "_FEW_BUILT_SCORES"):
         monkeypatch.setattr(choice, name, 0)
+
+
+@pytest.fixture
+def never_built(monkeypatch):
+    """Fails the test if anything needs the cells of a lazy mask."""
+    monkeypatch.setattr(storage, "written", lambda *_: pytest.fail("a lazy mask was built"))
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import mock_gpu
 import pytest
 import torch
+import torch.nn.functional as F
 from gpu_cases import attend, inputs, places, recorded_methods
 
 import pymask as pm
@@ -21,6 +22,10 @@ def usual(name):
         "cu_seqlens": pm.causal() & pm.documents(cu_seqlens=places(5) * 1024),
         "window": pm.sliding_window(512) & pm.documents(position_ids=tokens % 700) & pm.padding(tokens > 30),
     }[name]
+
+
+def as_models_have_it(tensor):
+    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def cost_of(work):
@@ -61,7 +66,26 @@ def test_attention_on_a_padded_batch(fresh_dynamo):
 def test_a_padded_decode_step_with_sink_logits():
     mask, sinks = usual("padded"), torch.zeros(32, device="cuda")
     tensors = inputs(1, LENGTH, batch=2, heads=(32, 8), dtype=torch.bfloat16)
-    tensors = [each.transpose(1, 2).contiguous().transpose(1, 2) for each in tensors]  # as models have them
+    tensors = list(map(as_models_have_it, tensors))
     counts = cost_of(lambda: attend(*tensors, mask, sink_logits=sinks))
     assert 0 < counts["launches"] <= 15
     assert counts["syncs"] == 0
+
+
+@pytest.mark.parametrize("name", ["position_ids", "cu_seqlens", "padded"])
+def test_each_later_layer_of_training_under_a_lazy_mask(name, fresh_dynamo):
+    lazy, tensors = usual(name).to_lazy(LENGTH), inputs(LENGTH, batch=2, heads=(32, 8), new=torch.empty)
+    query, key, value = (as_models_have_it(each).requires_grad_() for each in tensors)
+    with mock_gpu.dry_run():
+        counts = cost_of(lambda: F.scaled_dot_product_attention(query, key, value, lazy, enable_gqa=True))
+    assert 0 < counts["launches"] <= 4
+    assert counts["syncs"] == counts["uploads"] == 0
+
+
+@pytest.mark.parametrize("heads", [(32, 8), (8, 8)])
+@pytest.mark.parametrize("name", ["padded", "window"])
+def test_each_later_layer_of_a_decode_step_under_a_lazy_mask(name, heads):
+    lazy, tensors = usual(name).to_lazy(1, LENGTH), inputs(1, LENGTH, batch=2, heads=heads)
+    counts = cost_of(lambda: F.scaled_dot_product_attention(*tensors, lazy, enable_gqa=True))
+    assert 0 < counts["launches"] <= 2
+    assert counts["syncs"] == counts["uploads"] == 0
