@@ -3,16 +3,22 @@
 from . import flex, hf, legacy, testing
 from ._api.attention import attention
 from ._api.functions import causal_mask, padding_mask
+from ._api.parallel import balance, merge_attention
+from ._api.ragged import SharedPrompts, ragged_positions, shared_prompts
 from ._backends.extension import build_info
 from ._core.warnings import MaskWarning
+from ._lazy.tensor import _load_lazy_mask as _load_lazy_mask
 from ._mask import Mask
 from ._outputs.intervals import Intervals
+from ._outputs.ragged import Ragged
+from ._outputs.slices import Slices
 from ._outputs.varlen import Varlen
 from ._patterns.documents import documents, groups
+from ._patterns.functions.pattern import _on_planes as _on_planes
 from ._patterns.functions.pattern import from_mask_mod
 from ._patterns.grids import neighborhood
 from ._patterns.heads import per_head
-from ._patterns.padding import padding, prefix, query_padding
+from ._patterns.padding import global_tokens, padding, prefix, query_padding
 from ._patterns.periodic import block_causal, chunked, dilated
 from ._patterns.tables import from_dense, key_ranges, selected
 from ._patterns.trees import tree, tree_positions
@@ -23,8 +29,12 @@ __all__ = [
     "Intervals",
     "Mask",
     "MaskWarning",
+    "Ragged",
+    "SharedPrompts",
+    "Slices",
     "Varlen",
     "attention",
+    "balance",
     "block_causal",
     "build_info",
     "causal",
@@ -36,17 +46,21 @@ __all__ = [
     "from_dense",
     "from_mask_mod",
     "full",
+    "global_tokens",
     "groups",
     "hf",
     "key_ranges",
     "legacy",
+    "merge_attention",
     "neighborhood",
     "padding",
     "padding_mask",
     "per_head",
     "prefix",
     "query_padding",
+    "ragged_positions",
     "selected",
+    "shared_prompts",
     "sliding_window",
     "testing",
     "tree",

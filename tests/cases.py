@@ -29,7 +29,7 @@ KINDS = (
         "query_ids",
         "document_lengths",
     ),
-    *("seq_len", "mask_mod", "opaque"),
+    *("seq_len", "global_tokens", "mask_mod", "opaque"),
 )
 TABLES = [
     f"{full}{side}_{part}"
@@ -108,8 +108,8 @@ class Case:
         return bind(self.mask._formula, GeometryArgs(**self.geometry, backend=backend))
 
 
-def random_case(rng, device="cpu", longest=70, shortest=0, kinds=KINDS, batch=None):
-    return _Generator(rng, device, longest, shortest, kinds, batch).case()
+def random_case(rng, device="cpu", longest=70, shortest=0, kinds=KINDS, batch=None, only_and=False):
+    return _Generator(rng, device, longest, shortest, kinds, batch).case(only_and)
 
 
 def splittable(widths, b, h, q, k):
@@ -141,7 +141,7 @@ class _Generator:
         self.kv_offset = rng.choice([0, 0, 0, 0, rng.randint(-3, 40)])
         self.tokens = max(0, self.kv_offset + self.kv_len + rng.choice([0, 0, 3]))
 
-    def case(self):
+    def case(self, only_and):
         rng, batch, q_len = self.rng, self.batch, self.q_len
         geometry = {"q_len": q_len, "kv_len": self.kv_len, "kv_offset": self.kv_offset, "device": self.device}
         first_keys = [self.kv_offset] * batch
@@ -165,7 +165,9 @@ class _Generator:
             geometry["q_indices"], queries = self.per_token(lambda: [self.place() for _ in range(q_len)])
         if style in ("tensor", "indices") and rng.random() < 0.3:
             self.tokens = rng.randint(0, self.tokens)  # only int offsets insist on a long enough tensor
-        if rng.random() < 0.3:
+        if only_and:
+            mask, sees = self.band(self.kinds)
+        elif rng.random() < 0.3:
             mask, sees = self.per_head(self.band) if self.heads > 1 else self.band()
         else:
             mask, sees = self.formula(rng.choice([1, 1, 2, 2, 3, 3, 4, 6] * 4 + [16, 16, 16, 64]), None)
@@ -232,8 +234,8 @@ class _Generator:
 
         return self.runs(run)
 
-    def band(self):
-        parts = [self.leaf(self.rng.choice(BAND_KINDS), None) for _ in range(self.rng.randint(1, 3))]
+    def band(self, kinds=BAND_KINDS):
+        parts = [self.leaf(self.rng.choice(kinds), None) for _ in range(self.rng.randint(1, 3))]
         mask = pm.full()
         for part, _ in parts:
             mask &= part
@@ -325,6 +327,12 @@ class _Generator:
     def _groups(self):
         ids, rows = self.per_token(self.ids)
         return pm.groups(ids), lambda c, q, k: self.has(q, k) and rows[c.sample][q] == rows[c.sample][k] >= 0
+
+    def _global_tokens(self):
+        flags, rows = self.per_token(
+            lambda: self.runs(lambda _, n: [int(self.rng.random() < 0.2)] * n), VALID_DTYPES
+        )
+        return pm.global_tokens(flags), lambda c, q, k: any(self.has(i) and rows[c.sample][i] for i in (q, k))
 
     def _chunked(self):
         size = self.size()
