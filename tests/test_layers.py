@@ -11,7 +11,7 @@ import pymask
 
 PACKAGE, CSRC = Path(pymask.__file__).parent, Path(__file__).parents[1] / "csrc"
 PUBLIC = ("__init__", "__main__", "flex", "hf", "legacy", "testing")
-LAYERS = ("_api", "_patterns", "_mask", "_attention", "_outputs", "_backends", "_core")
+LAYERS = ("_api", "_patterns", "_mask", "_lazy", "_attention", "_outputs", "_backends", "_core")
 GROUND = ("_compat", "_version", "_C")
 MAY_INCLUDE = {
     "python": {"python", "cpu", "cuda", "runtime", "core"},
@@ -48,8 +48,8 @@ def test_a_module_imports_only_from_below(module):
 
 def test_the_public_modules_leave_the_choice_of_kernels_to_the_layers_below():
     entrances = {
-        "_attention": {"dispatcher", "scoring", "snapshot"},
-        "_backends": {"binding", "request", "native", "opaque", "reference"},
+        "_attention": {"dispatcher", "scoring"},
+        "_backends": {"binding", "request", "native"},
     }
     for module in MODULES:
         if module.parts[0] in PUBLIC[1:]:
@@ -72,6 +72,19 @@ def test_private_parts_of_torch_are_named_in_one_file():
     }
     assert is_private("torch._C._is_tracing")
     assert named <= {"_compat"}
+
+
+def test_private_parts_of_transformers_are_named_in_one_file():
+    named = {
+        str(module)
+        for module, tree in MODULES.items()
+        for node in ast.walk(tree)
+        if module.parts[0] == "hf"
+        and isinstance(node, ast.Attribute)
+        and re.match(r"_(?!_|formula|replace)", node.attr)
+        if ast.unparse(node.value) not in ("self", "sys")
+    }
+    assert named == {"hf/_upstream"}
 
 
 @pytest.mark.toolchain

@@ -7,6 +7,7 @@ import argparse
 import ast
 import collections
 import contextlib
+import copy
 import gc
 import inspect
 import multiprocessing
@@ -77,10 +78,12 @@ def shrink(config: Any, widths: bool) -> None:
             given[name] = next((size for names, size in WIDTHS.items() if re.fullmatch(names, name)), value)
 
 
-def build(name: str, attention: str | None, widths: bool) -> Any:
+def build(name: str, attention: str | None, widths: bool, factory: Any = None, **changes: Any) -> Any:
     config = transformers.AutoConfig.for_model(name)
     shrink(config, widths)
-    factory = transformers.AutoModel if name in MODEL_MAPPING_NAMES else transformers.AutoModelForCausalLM
+    vars(config).update({name: value for name, value in changes.items() if hasattr(config, name)})
+    if factory is None:
+        factory = transformers.AutoModel if name in MODEL_MAPPING_NAMES else transformers.AutoModelForCausalLM
     if attention == "eager":
         with torch.device("meta"):
             size = factory.from_config(config, attn_implementation=attention).num_parameters()
@@ -98,6 +101,7 @@ def inputs_for(model: Any, length: int) -> dict[str, Tensor]:
     accepted, config = inspect.signature(model.forward).parameters, model.config
     most = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     length = min(length, most - 4) if most >= 28 else length
+    length = 12 if hasattr(config, "speaking_rate") else length  # each token becomes thousands of samples
     torch.manual_seed(0)
     ids, inputs = torch.randint(3, 16, (2, length)), {}
     if "input_ids" in accepted:
@@ -155,7 +159,19 @@ def attention_calls(additive: bool = False) -> Iterator[list[dict[str, Any]]]:
 class Checks:
     """Building it runs only transformers. Each check returns its verdict."""
 
-    NAMES = ("masks", "forward", "gradients", "bool_mask", "flattened", "mask_for")
+    NAMES = (
+        "masks",
+        "forward",
+        "gradients",
+        "bool_mask",
+        "flattened",
+        "positions",
+        "cross",
+        "checkpoints",
+        "mask_for",
+        "attach",
+        "attached_packing",
+    )
 
     def __init__(self, name: str, widths: bool, length: int) -> None:
         self.name, self.widths = name, widths
@@ -167,6 +183,7 @@ class Checks:
                 default = build(name, None, widths)
                 self.expected[default] = run(default, **self.inputs)
         self.ours: Any = None
+        self.keeps_documents_apart = False
         self.ids = self.inputs.get("input_ids")
         self.is_text = self.ids is not None and "attention_mask" in self.inputs
 
@@ -263,49 +280,148 @@ class Checks:
                 return "the model reads it first" if is_excused else "DIFFERENT"
         return "close"
 
-    def flattened(self) -> str:
-        """The collator's batch, with FlashAttention's keywords and without, against each document alone."""
-        if self.inputs.keys() != {"input_ids", "attention_mask"}:
-            return "not text alone"
+    def packed(self, boundaries: bool) -> tuple[dict[str, Any], list[Tensor]]:
+        """The collator's batch, and its documents."""
         length = self.ids.shape[1]
         documents = self.ids[:1].split([length // 3, 2, length - length // 3 - 2], dim=1)
-        collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+        collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=boundaries)
         batch = collate([{"input_ids": each[0].tolist()} for each in documents])
         del batch["labels"]
-        plain = {name: batch[name] for name in ("input_ids", "position_ids")}
+        return batch, list(documents)
 
-        def each_alone() -> list[Tensor]:
-            places = plain["position_ids"].split([each.shape[1] for each in documents], dim=1)
-            pairs = zip(documents, places, strict=True)
-            return [torch.cat([run(self.eager, input_ids=a, position_ids=b)[0] for a, b in pairs], 1)]
-
-        alone = if_it_runs(each_alone)
-        if not alone or not if_it_runs(lambda: run(self.eager, **batch)):
-            return "takes no such batch"
-        verdict = "FlashAttention would not be told"
-        for inputs, keyword, name in (
-            (batch, "cu_seq_lens_q", "boundaries"),
-            (plain, "position_ids", "either"),
+    def flattened(self, boundaries: bool = True) -> str:
+        """That batch against each document alone. A model that gives anything else must say so."""
+        models = [self.eager, self.ours]
+        if (
+            "decoder_input_ids" in self.inputs
+            and self.is_text
+            and self.name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         ):
-            with attention_calls() as calls:
-                outputs = run(self.ours, **inputs)[:1]
-            if agree(outputs, alone):
-                verdict = f"apart, by {name}"
-            elif calls and all(keyword in call for call in calls) and self.eager._supports_flash_attn:
-                return "DIFFERENT" if self.a_mask_suffices(batch, alone) else "mixed outside attention"
-        return verdict
+            factory = transformers.AutoModelForCausalLM  # its decoder alone
+            models = if_it_runs(
+                lambda: [build(self.name, each, self.widths, factory) for each in ("eager", "pymask")]
+            )
+        elif self.inputs.keys() != {"input_ids", "attention_mask"}:
+            models = []
+        if not models:
+            return "not text alone"
+        eager, ours = models
+        batch, documents = self.packed(boundaries)
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"])  # so transformers splits nothing
+        alone = if_it_runs(lambda: [torch.cat([run(eager, input_ids=ids)[0] for ids in documents], 1)])
+        if not alone or not if_it_runs(lambda: run(eager, **batch)):
+            return "takes no such batch"
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            is_apart = agree(run(ours, **batch)[:1], alone)
+        self.keeps_documents_apart = is_apart
+        if any("packed batch" in str(each.message) for each in caught):
+            return "apart, but warns" if is_apart else "warns"
+        return "apart" if is_apart else "SILENT"
 
-    def a_mask_suffices(self, batch: dict[str, Any], alone: list[Tensor]) -> bool:
-        """Whether transformers gives the documents alone once its own masks keep them apart."""
-        ids = (batch["position_ids"] == 0).cumsum(1)
-        apart = torch.where(ids[:, None, :, None] == ids[:, None, None, :], 0.0, -torch.inf)
-        builders = transformers.AttentionMaskInterface._global_mapping
+    def positions(self) -> str:
+        return self.flattened(boundaries=False)
 
-        def build_apart(real: Any = builders["eager"], **given: Any) -> Tensor:
-            return apart + real(**given | {"allow_is_bidirectional_skip": False})
+    def cross(self) -> str:
+        """A left-padded decoder sees all of a source that is as long."""
+        accepted, inputs = inspect.signature(self.eager.forward).parameters, dict(self.inputs)
+        if not self.is_text or not {"decoder_input_ids", "encoder_hidden_states"} & accepted.keys():
+            return "has none"
+        valid, models = inputs["attention_mask"].flip(1), (self.eager, self.ours)
+        own = {"attention_mask": valid, "position_ids": (valid.cumsum(1) - 1).clamp(min=0)}
+        if "decoder_input_ids" in accepted:
+            variants = [
+                inputs
+                | {f"decoder_{name}": value for name, value in own.items() if f"decoder_{name}" in accepted}
+            ]
+        else:
+            changes = {"is_decoder": True, "add_cross_attention": True}
+            models = if_it_runs(
+                lambda: [build(self.name, each, self.widths, **changes) for each in ("eager", "pymask")]
+            )
+            source = torch.randn(*valid.shape, getattr(self.eager.config, "hidden_size", 1))
+            inputs |= own | {"encoder_hidden_states": source}
+            variants = [inputs, inputs | {"encoder_attention_mask": valid.flip(1)}]
+        for given in variants:
+            expected = if_it_runs(lambda: [run(models[0], **given)[0][valid.bool()]])  # noqa: B023
+            if not expected:
+                return "transformers cannot run it"
+            if not agree([run(models[1], **given)[0][valid.bool()]], expected):
+                return "DIFFERENT"
+        return "close"
 
-        with mock.patch.dict(builders, eager=build_apart):
-            return agree(if_it_runs(lambda: run(self.eager, **batch)[:1]), alone)
+    def checkpoints(self) -> str:
+        """A packed batch's gradients, when checkpoints save copies of their inputs."""
+        if not self.keeps_documents_apart:
+            return "is not packed"
+        batch = self.packed(boundaries=False)[0] | {"attention_mask": torch.ones_like(self.ids[:1])}
+
+        def gradient(model: Any, use_reentrant: bool | None) -> list[Tensor]:
+            model = copy.deepcopy(model).train()
+            if use_reentrant is not None:
+                model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+            hooks = torch.autograd.graph.saved_tensors_hooks(
+                lambda x: torch.empty_like(x).copy_(x.detach()), lambda x: x
+            )
+            with torch.enable_grad(), hooks:
+                output = run(model, **batch)[0]
+                (output * torch.randn(output.shape)).sum().backward()
+            found = model.get_input_embeddings().weight.grad
+            return [found / found.abs().max().clamp(min=1e-30)]
+
+        def are_alike(model: Any) -> list[Tensor]:
+            plain = gradient(model, None)
+            return plain if all(agree(gradient(model, each), plain, 1e-2) for each in (True, False)) else []
+
+        if if_it_runs(lambda: are_alike(self.ours)):
+            return "close"
+        return "DIFFERENT" if if_it_runs(lambda: are_alike(self.eager)) else "transformers cannot run it"
+
+    def attach(self) -> str:
+        """`generate` from a left-padded batch, against the padded sample's whole text under `mask_for`."""
+        if self.name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or not self.is_text:
+            return "does not generate"
+        options = {
+            "max_new_tokens": 3,
+            "min_new_tokens": 3,
+            "return_dict_in_generate": True,
+            "output_logits": True,
+        }
+        inputs = {"input_ids": self.ids[:, :12], "attention_mask": padded(12).flip(1)}
+
+        def generated(model: Any) -> tuple[Tensor, Tensor]:
+            output = model.generate(**inputs, **options, do_sample=False, num_beams=1, pad_token_id=0)
+            return output.sequences[1:, 3:-1], torch.stack(output.logits, 1)[1:]
+
+        def made(attention: str) -> Any:
+            return build(
+                self.name, attention, self.widths, transformers.AutoModelForCausalLM, is_decoder=True
+            )
+
+        pm.hf.attach(self.eager).remove()  # a refusal comes before any slow step
+        try:
+            eager = made("eager")
+            text, logits = generated(eager)
+            if not agree([logits], [eager(input_ids=text).logits[:, -3:]]):
+                return "transformers' own cache differs"
+        except Exception:
+            return "transformers cannot run it"
+        rule = pm.sliding_window(3, sinks=2)
+        for model in (eager, made("pymask")):
+            with pm.hf.attach(model, rule, layers={0: rule}):
+                text, logits = generated(model)
+            given = {"position_ids": torch.arange(text.shape[1])[None]} if self.name == "opt" else {}
+            mask = pm.hf.mask_for(eager, rule, text, **given)
+            if not agree([logits], [eager(input_ids=text, attention_mask=mask, **given).logits[:, -3:]]):
+                return "DIFFERENT"
+        return "exact"
+
+    def attached_packing(self) -> str:
+        """Without a mask, `attach` keeps the model's own rule within each document."""
+        if self.inputs.keys() != {"input_ids", "attention_mask"}:
+            return "not text alone"
+        with mock.patch.object(self, "ours", copy.deepcopy(self.eager)), pm.hf.attach(self.ours):
+            return self.positions()
 
     def mask_for(self) -> str:
         """The model's own rule gives its own result, and any other rule decides what a token depends on."""

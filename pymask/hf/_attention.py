@@ -5,29 +5,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.flex_attention import BlockMask
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from .._attention.scoring import ScoreOptions
 from .._backends.binding import GeometryArgs, bind
+from .._backends.request import Request
+from .._core.expression import all_of
 from .._core.pattern import Formula
+from .._lazy import sdpa as lazy
+from .._lazy.description import Description
+from .._lazy.tensor import LazyMask
 from .._outputs.dense import write
+from .._outputs.proofs import prove_is_causal
 from .._patterns.block_masks import read_block_mask
+from .._patterns.documents import DocumentIds
 from .._patterns.functions.pattern import MaskMod
-from .._patterns.windows import Causal, Full
+from .._patterns.windows import Causal, Full, Window
 from . import _dense_mask
-from ._deferred import DeferredMask, MaskState
+from ._calls import reads_text
+from ._layer_masks import COMPLETE
 from ._layers import Route, route
-from ._packing import KEYWORDS, Documents, MaskArgs, find_documents, is_causal
+from ._packing import Packing, Tokens, crossed, find_documents
 from ._stats import note_dense
 
-_CHANGED = "the model or a hook took a view of the mask, or changed it"
-_READY = "its mask is already a dense tensor. For a mask of your own, use pymask.hf.mask_for"
-_BUILT = (
-    "the mask had to be built, as it is in a model that is compiled whole. "
-    "Compile the layers one by one, or pass a mask from pymask.hf.mask_for"
-)
+_READY = "its mask is a dense tensor. For a mask of your own, use pymask.hf.attach or mask_for"
 
 
 def attention_forward(
@@ -43,14 +45,20 @@ def attention_forward(
     chosen = _route(module, kwargs)
     scoring = ScoreOptions(scaling, dropout, kwargs.get("softcap") or None, None, kwargs.get("s_aux"))
     needs_eager = bool(chosen.needs_eager) or not scoring.suits_sdpa()
-    state, mask, why_dense = _resolve(module, query, key, attention_mask, needs_eager, kwargs)
-    if state is not None:
+    found, mask = _obeyed(module, query, key, attention_mask, not scoring.suits_sdpa(), kwargs), None
+    if isinstance(found, (Description, Request)):
         if not chosen.needs_eager:
-            output, _ = state.dispatcher()(query, key, value, scoring)
+            output, _ = lazy.attend(found, query, key, value, scoring)
             return output.transpose(1, 2).contiguous(), None
-        mask = state.seen() if state.mask_args is None else state.dense()
+        request = found if isinstance(found, Request) else found.request()
+        is_own = isinstance(found, Description) and found.tag == COMPLETE  # its empty rows are as in eager's
+        mask = write(request, request.geometry.shape(), query.dtype if is_own else torch.bool)
+        mask = mask.expand(query.shape[0], -1, -1, -1)
+    elif found is not None:
+        mask = lazy.cells_of(found)
 
-    if chosen.needs_eager or why_dense:
+    if chosen.needs_eager or mask is not None:
+        why_dense = lazy.why_built(found) if isinstance(found, LazyMask) else _READY
         note_dense(type(module).__name__, chosen.needs_eager or why_dense, query.shape[2], key.shape[2])
     kwargs |= {"dropout": dropout, "scaling": scaling}
     if not needs_eager:
@@ -59,7 +67,7 @@ def attention_forward(
     if not chosen.function:
         raise _refusal(module, "softcap or s_aux beside a dense mask")
     eager = getattr(sys.modules[chosen.module], chosen.function)
-    if mask is None or (state is not None and state.mask_args is not None):
+    if mask is None:
         return eager(module, query, key, value, mask, **kwargs)
     mask, is_empty = _dense_mask.for_eager(mask, query.dtype)
     output, weights = eager(module, query, key, value, mask, **kwargs)
@@ -80,77 +88,75 @@ def _route(module: torch.nn.Module, kwargs: dict[str, Any]) -> Route:
     return chosen
 
 
-def _resolve(
+def _obeyed(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     given: Tensor | BlockMask | None,
-    needs_eager: bool,
+    changes_scores: bool,
     kwargs: dict[str, Any],
-) -> tuple[MaskState | None, Tensor | None, str]:
-    """The mask with its documents kept apart: as a MaskState, or else as a tensor and why it is one."""
-    batch, heads, q_len, _ = query.shape
-    kv_len = key.shape[2]
-
-    def documents(mask_args: MaskArgs | None) -> Documents | None:
-        return find_documents(
-            module, query, kv_len, mask_args, mask_args is None and given is not None, kwargs
+) -> Description | Request | Tensor | None:
+    """The layer's mask, in a form that skips if there is one. None leaves it to the layer's own function."""
+    (batch, heads, q_len, _), kv_len = query.shape, key.shape[2]
+    described = None
+    if isinstance(given, LazyMask):
+        described = lazy.described(given, (batch, heads, q_len, kv_len), lazy.MOST_HIDDEN)
+        if described is None or given.shape[-1] != kv_len:
+            given, described = _of_other_sizes(module, given, q_len, kv_len), None
+        elif described.tag == COMPLETE:
+            return described
+    # Any other mask was made without the call's boundaries, which hold as they do in FlashAttention.
+    packing, tokens = Packing.among(kwargs), Tokens(batch, q_len, query.device)
+    must_fit = given is None and reads_text(getattr(module, "config", None))
+    documents = crossed(packing, tokens, kv_len, must_fit=must_fit)
+    if described is not None and documents is None:
+        return described
+    if isinstance(given, Tensor) and described is None:
+        return (
+            given
+            if documents is None
+            else _dense_mask.within(given[..., :kv_len].expand(*given.shape[:-2], q_len, -1), documents)
         )
 
-    def state_of(formula: Formula, found: Documents | None) -> MaskState:
-        state = MaskState(
-            bind(formula, GeometryArgs(q_len, kv_len, q_offset=0, device=query.device), trusted=True),
-            batch,
-            query.dtype,
-        )
-        return state if found is None else state.within(found)
+    def bound(formula: Formula | None, q_offset: int = 0) -> Request:
+        parts = [part for part in (formula, documents) if part is not None]
+        return bind(all_of(*parts), GeometryArgs(q_len, kv_len, q_offset, device=query.device), trusted=True)
 
+    if described is not None:
+        if described.columns.places is not None or described.columns.offset != 0:
+            return _dense_mask.within(given, documents or Full())
+        return described.with_lowered(all_of(described.lowered, bound(None).lowered()))
     if isinstance(given, BlockMask):
-        function = MaskMod(given.mask_mod, batch_size=batch, num_heads=heads)
-        return state_of(read_block_mask(given, function), documents(None)), None, ""
-    if given is None:
-        found = documents(None)
-        if found is None and (not needs_eager or not ({"softcap", "s_aux"} & _given(kwargs))):
-            return None, None, ""
-        # Without a mask, eager attention sees every key, and SDPA asks the layer.
-        sees_all = q_len == 1 or not is_causal(module, kwargs) or (needs_eager and found is None)
-        return state_of(Full() if sees_all else Causal(), found), None, ""
+        return bound(read_block_mask(given, MaskMod(given.mask_mod, batch_size=batch, num_heads=heads)))
 
-    if isinstance(given, DeferredMask):
-        state, mask_args = given.state, given.state.mask_args
-        own_batch, own_heads, rows, columns = state.shape
-        if mask_args is None and columns < kv_len:  # a single column would broadcast, and hide nothing
-            raise ValueError(
-                f"attention_mask has {columns} columns, and {type(module).__name__} has {kv_len} keys. "
-                "Give pymask.hf.mask_for the past_key_values of this call"
-            )
-        fits = own_batch in (1, batch) and own_heads in (1, heads) and (rows, columns) == (q_len, kv_len)
-        if fits and not state.is_exposed and not given.requires_grad:
-            if mask_args is None or is_dynamo_compiling():
-                found = documents(mask_args)
-                return state if found is None else state.within(found), None, ""
-            packing: list[object] = [kwargs.get(name) for name in KEYWORDS]
-            if state.packed is None or any(a is not b for a, b in zip(packing, state.packed[0], strict=True)):
-                found = documents(mask_args)
-                state.packed = packing, None if found is None else state.within(found)
-            return state.packed[1] or state, None, ""
-        mask, why_dense = given.clone() if given.requires_grad else state.dense(), _CHANGED
-    else:
-        mask, mask_args = given, getattr(given, "pymask_args", None)
-        why_dense = _READY if mask_args is None else _BUILT
-
-    found = documents(mask_args)
-    if found is None:
-        return None, mask, why_dense
-    if why_dense == _BUILT and mask_args is not None and mask_args.chunk_size is not None:
-        chunks = found.in_chunks(mask_args.chunk_size, mask_args.valid)
-        request = bind(chunks, GeometryArgs(q_len, kv_len, mask_args.past, device=query.device), trusted=True)
-        return None, write(request, (batch, 1, q_len, kv_len), mask.dtype), why_dense
-    return None, _dense_mask.restricted(mask[..., :kv_len], found.dense()), why_dense
+    is_causal = bool(
+        getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    )
+    if documents is None and must_fit and is_causal and q_len == kv_len:
+        ids = find_documents(Packing(packing.position_ids), tokens)
+        documents = None if ids is None else DocumentIds(ids)
+    window = kwargs.get("sliding_window")
+    if documents is None and window is None and not changes_scores:
+        return None
+    rule: Formula = Causal() if is_causal else Full()
+    if window is not None:
+        rule = Window(left=window - 1, right=0 if is_causal else window - 1)
+    return bound(rule, kv_len - 1 if q_len == 1 else 0)
 
 
-def _given(kwargs: dict[str, Any]) -> set[str]:
-    return {name for name, value in kwargs.items() if value is not None}
+def _of_other_sizes(module: torch.nn.Module, mask: Tensor, q_len: int, kv_len: int) -> Tensor | None:
+    """A lazy mask that a layer cannot use as it is. It is None if transformers would give SDPA none."""
+    if mask.dim() != 4 or mask.shape[2:] == (q_len, kv_len):
+        return mask
+    whole = lazy.described(mask, tuple(mask.shape), lazy.MOST_HIDDEN)
+    if whole is not None and whole.tag == COMPLETE:
+        return mask if prove_is_causal(whole.request(), allow_sync=True) is None else None
+    if whole is not None and mask.shape[3] < kv_len:  # a single column would broadcast, and hide nothing
+        raise ValueError(
+            f"attention_mask has {mask.shape[3]} columns, and {type(module).__name__} has {kv_len} keys. "
+            "Give pymask.hf.mask_for the cache or past_key_values of this call"
+        )
+    return mask
 
 
 def _refusal(module: torch.nn.Module, what: str) -> ValueError:

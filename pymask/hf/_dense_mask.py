@@ -1,9 +1,14 @@
 """Gives a ready mask one meaning, whichever attention function reads it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .._backends.binding import GeometryArgs, bind
+from .._core.pattern import Formula
 from .._core.tracing import has_values, mode_for
+from .._outputs.dense import write
 
 
 def for_sdpa(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -27,11 +32,15 @@ def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(seen, torch.zeros((), dtype=dtype, device=seen.device), torch.finfo(dtype).min)
 
 
-def restricted(mask: Tensor, seen: Tensor) -> Tensor:
-    if not mask.is_floating_point():
-        return _as_bool(mask) & seen
+def within(mask: Any, documents: Formula) -> Tensor:
+    """Hides what lies outside a query's document, in a mask whose rows and columns start at 0."""
+    if not isinstance(mask, Tensor):
+        raise ValueError("pymask cannot keep documents apart in a BlockMask that the model built. Use sdpa")
+    args = GeometryArgs(mask.shape[-2], mask.shape[-1], q_offset=0, device=mask.device)
+    request = bind(documents, args, trusted=True)
+    seen = write(request, request.geometry.shape())
     # A row of finite minimums spreads its weight evenly, which must not reach other documents.
-    return torch.where(seen, mask, -torch.inf)
+    return torch.where(seen, mask, -torch.inf) if mask.is_floating_point() else _as_bool(mask) & seen
 
 
 def _as_bool(mask: Tensor) -> Tensor:

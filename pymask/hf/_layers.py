@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import transformers
 
 from .._compat import constant_when_compiled
+from ._upstream import supports_sdpa
 
 # These reach the attention function, and say nothing that the mask and the packing do not.
 REDUNDANT = frozenset(
@@ -165,4 +166,4 @@ def _shows_all(module: str, config_name: str) -> bool:
         and value.__module__ == module
     ]
     owners = [model for model in models if getattr(model.config_class, "__name__", "") == config_name]
-    return all(model._supports_sdpa for model in owners or models)
+    return all(supports_sdpa(model) for model in owners or models)

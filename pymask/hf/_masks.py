@@ -1,22 +1,36 @@
 """The functions that transformers calls for a mask."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._compat import new_wrapper_tensor
+from .._backends.binding import GeometryArgs, bind, concrete_device
 from .._core.checks import FLOATS
+from .._core.expression import all_of
+from .._core.pattern import Formula
 from .._core.tracing import ATEN_ONLY, has_values, mode_for
-from .._outputs.block_mask import to_block_mask
 from .._outputs.dense import write
+from .._patterns.documents import DocumentIds
 from .._patterns.functions.sides import KEY, QUERY
+from .._patterns.windows import Causal
+from . import _calls
 from ._args import ParsedArgs, parse_args
-from ._deferred import DeferredMask, MaskState, mark
-from ._packing import MaskArgs
-from ._stats import counts
+from ._dense_mask import additive, within
+from ._layer_masks import CHUNKED, COMPLETE, SLIDING, Keys, Layer, in_form, layer_formula
+from ._packing import Packing, Tokens, crossed, find_documents
+from ._stats import counts, note_dense
+from ._threads import thread
 from ._upstream import Upstream
+
+
+class Asked(NamedTuple):
+    """What `create_causal_mask` or the like was given, and does not pass on."""
+
+    position_ids: Any = None
+    is_cross: bool = False
+    has_cache: bool = True
 
 
 class MaskBuilders:
@@ -42,7 +56,9 @@ class MaskBuilders:
         parsed = self._parse_args(positional, given, has_known_dtype=dtype in FLOATS)
         if parsed is None:
             return self._upstream.eager_mask(*positional, **given)
-        return None if self._skips(parsed, given, causal=False) else _dense(parsed, dtype)
+        if self._skips(parsed, given, causal=False):
+            return None
+        return write(parsed.request(), (parsed.batch, 1, parsed.q_len, parsed.kv_len), dtype)
 
     def flex_attention(self, *positional: Any, **given: Any) -> Any:
         parsed = self._parse_args(positional, given, counts_rows=True)
@@ -52,24 +68,53 @@ class MaskBuilders:
         if parsed.valid is not None and missing > 0 and self._upstream.flex_drops_full_padding:
             beyond = given["attention_mask"].all().expand(parsed.batch, missing)
             parsed = replace(parsed, valid=torch.cat([parsed.valid, beyond], dim=1))
-        request = parsed.request()
-        return to_block_mask(replace(request, geometry=replace(request.geometry, batch=parsed.batch)))
+        return in_form(parsed.request(), "flex_attention", parsed.batch, torch.float32, is_lazy=False)
 
-    def deferred(self, *positional: Any, **given: Any) -> Any:
-        """For `attn_implementation="pymask"`: eager's mask, never skipped, and not built until read."""
-        dtype = given.get("dtype", torch.float32)
+    def expect(self, arguments: dict[str, Any], valid: Any) -> Any:
+        """Notes the arguments of `create_causal_mask` or the like, which is about to call `lazy`."""
+        is_cross = arguments.get("encoder_hidden_states") is not None
+        thread.state.asked = Asked(
+            arguments.get("position_ids"), is_cross, _calls.cache_of(arguments) is not None
+        )
+        return valid
+
+    def ready(self, arguments: dict[str, Any], mask: Any) -> Any:
+        """Passes on a 4D mask. T5Gemma 2 joins it to one of ours, which would make bools 0 and 1."""
+        is_joined = arguments["config"].model_type.startswith("t5gemma2")
+        if is_joined and isinstance(mask, Tensor) and mask.dtype is torch.bool:
+            return additive(mask, arguments["inputs_embeds"].dtype)
+        return mask
+
+    def lazy(self, *positional: Any, **given: Any) -> Any:
+        """For `attn_implementation="pymask"`: eager's mask with the call's documents, and never skipped."""
+        dtype, config, tokens = given.get("dtype", torch.float32), given.get("config"), _tokens(given)
+        call, keys = _calls.running(config), Keys(given["kv_length"], given.get("kv_offset", 0))
+        ids, documents = _documents(call, config, tokens, keys)
+        if call is not None and ids is not None and tokens.can_be_read():
+            _calls.warn_of_limits(call, tokens)  # a direct `forward` runs no hook
+        if call is not None and call.limits.is_dense:
+            note_dense(
+                type(call.model).__name__, "it adds the mask to scores of its own", tokens.q_len, keys.length
+            )
         parsed = self._parse_args(positional, given, has_known_dtype=dtype in FLOATS)
-        if parsed is None:
+        if ids is not None and (chunk_size := _chunk_size(given)):
+            formula = layer_formula(Causal(), Layer(CHUNKED, chunk_size), tokens, ids)
+            args = GeometryArgs(
+                tokens.q_len, keys.length, tokens.past, kv_offset=keys.offset, device=tokens.device
+            )
+            request = bind(formula, args, trusted=True)
+        elif parsed is None:
             built = self._upstream.eager_mask(*positional, **{**given, "allow_is_bidirectional_skip": False})
-            return mark(built, _mask_args(given))
-        request = parsed.request()
-        # `generate` may pass this one to a compiled decode step, which needs a real tensor.
-        may_be_compiled = parsed.q_len == 1 and not given.get("allow_is_causal_skip", True)
-        if may_be_compiled:
-            return _dense(parsed, dtype)
-        if not request.geometry.has_values() or new_wrapper_tensor is None:
-            return mark(_dense(parsed, dtype), _mask_args(given))
-        return DeferredMask(MaskState(request, parsed.batch, dtype, _mask_args(given)))
+            return built if documents is None else within(built, documents)
+        else:
+            request = (
+                parsed if documents is None else replace(parsed, pattern=all_of(parsed.pattern, documents))
+            ).request()
+        # A compiled decode step would record a CUDA graph for each offset that a lazy mask holds.
+        if tokens.q_len == 1 and not given.get("allow_is_causal_skip", True):
+            return write(request, (tokens.batch, 1, 1, keys.length), dtype)
+        tag = COMPLETE if call is not None and _calls.reads_text(config) else ""
+        return in_form(request, "pymask", tokens.batch, dtype, is_lazy=True, tag=tag)
 
     def _parse_args(
         self,
@@ -101,16 +146,40 @@ class MaskBuilders:
         )
 
 
-def _mask_args(given: dict[str, Any]) -> MaskArgs:
-    past = given["cache_position"][0] if "cache_position" in given else given.get("q_offset", 0)
-    valid, size = given.get("attention_mask"), given.get("local_size")
-    is_chunked = size is not None and size == getattr(given.get("config"), "attention_chunk_size", None)
-    return MaskArgs(
-        valid.bool() if valid is not None and valid.dim() == 2 else None,
-        past.clone() if isinstance(past, Tensor) else past,  # a static cache advances it in place
-        size if is_chunked and not given.get("use_vmap") else None,
-    )
+def _tokens(given: dict[str, Any]) -> Tokens:
+    valid = given.get("attention_mask")
+    valid = valid.bool() if valid is not None and valid.dim() == 2 else None
+    if "cache_position" in given:
+        places = given["cache_position"]
+        return Tokens(given["batch_size"], places.shape[0], places.device, places[0], valid)
+    device = concrete_device(given.get("device", "cpu"))
+    return Tokens(given["batch_size"], given["q_length"], device, given.get("q_offset", 0), valid)
 
 
-def _dense(parsed: ParsedArgs, dtype: torch.dtype) -> Tensor:
-    return write(parsed.request(), (parsed.batch, 1, parsed.q_len, parsed.kv_len), dtype)
+def _documents(
+    call: _calls.Call | None, config: Any, tokens: Tokens, keys: Keys
+) -> tuple[Tensor | None, Formula | None]:
+    """The ids of self-attention's documents, and the pattern that keeps those of any attention apart."""
+    (positions, is_cross, has_cache), thread.state.asked = thread.state.asked or Asked(), None
+    packing = Packing(positions)
+    if call is not None and _calls.reads_text(config):
+        # Position ids that a model made by itself are never packed. It may have picked the text's from ours.
+        is_own = positions is None or call.packing.position_ids is None
+        packing = call.packing if is_own else call.packing._replace(position_ids=positions)
+    if is_cross or (not has_cache and keys.length != tokens.q_len):
+        return None, crossed(packing, tokens, keys.length, must_fit=True)
+    ids = find_documents(packing, tokens)
+    return ids, None if ids is None else DocumentIds(ids)
+
+
+def _chunk_size(given: dict[str, Any]) -> int | None:
+    """The size of the chunks, if those are all that the mask function has beside the causal rule."""
+    size, config = given.get("local_size"), given.get("config")
+    if size is None or size != getattr(config, "attention_chunk_size", None) or given.get("use_vmap"):
+        return None
+    kinds = getattr(config, "layer_types", None)
+    if size != getattr(config, "sliding_window", None) or (kinds and SLIDING not in kinds):
+        return size if not kinds or CHUNKED in kinds else None
+    if kinds and CHUNKED in kinds:
+        raise ValueError("pymask cannot serve a packed batch in a model with windows and chunks of one size")
+    return None

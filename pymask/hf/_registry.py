@@ -1,70 +1,76 @@
-"""Puts pymask into transformers' registries, and takes it out again."""
+"""Puts pymask into transformers, and takes it out again."""
 
-from collections.abc import Callable, Iterator
+import contextvars
+import threading
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from ._masks import MaskBuilders
 from ._stats import Counts, counts, reset
-from ._upstream import Upstream
+from ._upstream import Patches, Upstream
 
-# Each entry that was overwritten: its registry, its name, and what it held.
-_replaced: list[tuple[Any, str, Callable[..., Any] | None]] = []
+_lock = threading.RLock()
+_patches = Patches()
+# pymask stays enabled while this holds anything: each open `enabled()` block, and None for `enable()`.
+_holders: set[object] = set()
+_block: contextvars.ContextVar[object] = contextvars.ContextVar("pymask.hf.enabled", default=None)
 
 
 def enable() -> None:
     """Lets pymask build transformers' masks, and adds `attn_implementation="pymask"`.
 
     It holds for every model in the process, until `disable()`. Under `sdpa`, `eager` and `flex_attention`,
-    results stay identical to transformers' own. Each call resets `stats()`, and lets a layer warn again.
+    results stay identical to transformers' own, and a mask function that the program registered stays in
+    force. Each call resets `stats()`, and lets a layer warn again.
 
     Raises:
         ImportError: transformers is not installed.
         RuntimeError: pymask does not recognise the installed version. Nothing is changed.
     """
-    if not _replaced:
-        upstream = Upstream()
-        builders = MaskBuilders(upstream)
-        from ._attention import attention_forward
+    with _lock:
+        if not _holders:
+            upstream = Upstream()
+            from ._attention import attention_forward
+            from ._watching import watch, watch_known
 
-        for registry, name, function in (
-            (upstream.mask_registry, "sdpa", builders.sdpa),
-            (upstream.mask_registry, "eager", builders.eager),
-            (upstream.mask_registry, "flex_attention", builders.flex_attention),
-            (upstream.mask_registry, "pymask", builders.deferred),
-            (upstream.attention_registry, "pymask", attention_forward),
-        ):
-            _replaced.append((registry, name, registry().get(name)))
-            registry.register(name, function)
-    reset()
+            upstream.install(_patches, MaskBuilders(upstream), attention_forward, watch)
+            watch_known()
+        _holders.add(_block.get())
+        reset()
 
 
 def disable() -> None:
-    """Restores what `enable()` replaced, if anything.
+    """Undoes all that `enable()` did, if anything.
 
     A model whose attention implementation is "pymask" cannot run until the next `enable()`.
     """
-    while _replaced:
-        registry, name, previous = _replaced.pop()
-        if previous is None:
-            registry._global_mapping.pop(name, None)  # there is no public way to unregister
-        else:
-            registry.register(name, previous)
+    with _lock:
+        if _holders:
+            from ._watching import stop_watching
+
+            _holders.clear()
+            _patches.undo()
+            stop_watching()
 
 
 @contextmanager
 def enabled() -> Iterator[None]:
     """`enable()` for the length of a `with` block, with the same errors.
 
-    Afterwards pymask stays enabled only if it was before, and `stats()` keeps the block's counts.
+    Afterwards pymask stays enabled only if it was before, or another thread is still in such a block.
+    `stats()` keeps the block's counts.
     """
-    was_enabled = bool(_replaced)
-    enable()
+    outer, own = _block.get(), object()
+    _block.set(own)
     try:
+        enable()
         yield
     finally:
-        if not was_enabled:
-            disable()
+        _block.set(outer)
+        with _lock:
+            if _holders == {own}:
+                disable()
+            _holders.discard(own)
 
 
 def stats() -> dict[str, int]:

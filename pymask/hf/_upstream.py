@@ -1,9 +1,10 @@
-"""The installed transformers: checks its interface, and asks it when a mask may be skipped."""
+"""Every private part of transformers that pymask uses, and every patch that it makes to it or to a model."""
 
+import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -31,6 +32,72 @@ _SKIP_ARGUMENTS = {
 }
 
 
+_ABSENT = Ellipsis  # it keeps its identity in a copy
+
+
+def implementation_of(config: Any) -> str:
+    return str(config._attn_implementation)
+
+
+def supports_sdpa(model: Any) -> bool:
+    return bool(model._supports_sdpa)
+
+
+def is_stateful(model: Any) -> bool:
+    return bool(getattr(model, "_is_stateful", False))
+
+
+def create_masks_for_generate() -> Any:
+    return importlib.import_module("transformers.masking_utils").create_masks_for_generate
+
+
+class Patches:
+    """Attributes and dict entries that were replaced, so that they can be put back."""
+
+    def __init__(self) -> None:
+        self._made: list[tuple[Any, str, Any, Any]] = []  # each owner, name, new value and previous value
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self._made.append((owner, name, value, _entries(owner).get(name, _ABSENT)))
+        owner.__setitem__(name, value) if isinstance(owner, dict) else setattr(owner, name, value)
+
+    def wrap(self, model: Any, name: str, wrapper: Callable[..., Any], default: Any = None) -> None:
+        """Makes a method of one model call `wrapper(method, ...)`, in a way that its copies can hold too."""
+        self.set(model, name, self._wrapped(getattr(model, name, default), wrapper))
+
+    def wrap_forward(self, model: Any, wrapper: Callable[..., Any]) -> None:
+        """`wrap` for `forward`. Unlike a hook, it also sees the direct calls that PEFT makes."""
+        self.wrap(model, "forward", wrapper)
+        self.set(model, "_replicate_for_data_parallel", functools.partial(self._replica, model, wrapper))
+
+    def undo(self) -> None:
+        while self._made:
+            owner, name, value, previous = self._made.pop()
+            if _entries(owner).get(name) is not value:  # whatever took its place stays
+                continue
+            if isinstance(owner, dict):
+                owner.pop(name) if previous is _ABSENT else owner.update({name: previous})
+            else:
+                delattr(owner, name) if previous is _ABSENT else setattr(owner, name, previous)
+
+    def _wrapped(self, method: Any, wrapper: Callable[..., Any]) -> Any:
+        return functools.update_wrapper(functools.partial(self._call, wrapper, method), method, updated=())
+
+    def _call(self, wrapper: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Another library may have wrapped this in turn, and so kept it from being undone.
+        return wrapper(method, *args, **kwargs) if self._made else method(*args, **kwargs)
+
+    def _replica(self, model: Any, wrapper: Callable[..., Any]) -> Any:
+        """DataParallel would otherwise give each replica the `forward` of the first."""
+        replica = type(model)._replicate_for_data_parallel(model)
+        replica.forward = self._wrapped(MethodType(type(model).forward, replica), wrapper)
+        return replica
+
+
+def _entries(owner: Any) -> Any:
+    return owner if isinstance(owner, dict) else vars(owner)
+
+
 class Upstream:
     """transformers' own mask functions. It raises RuntimeError if their interface has anything unknown."""
 
@@ -41,19 +108,28 @@ class Upstream:
             raise ImportError("pymask.hf needs transformers: install it, or pymask's `hf` extra") from error
         try:
             masking = importlib.import_module("transformers.masking_utils")
-            self.mask_registry = masking.AttentionMaskInterface
-            self.attention_registry = importlib.import_module(
-                "transformers.modeling_utils"
-            ).AttentionInterface
+            modeling = importlib.import_module("transformers.modeling_utils")
+            self._masking, self._model = masking, modeling.PreTrainedModel
+            self._registries = masking.AttentionMaskInterface, modeling.AttentionInterface
             self.causal_function = masking.causal_mask_function
             self.sdpa_mask = masking.sdpa_mask
             self.eager_mask = masking.eager_mask
             self.flex_attention_mask = masking.flex_attention_mask
             for builder in (self.sdpa_mask, self.eager_mask, self.flex_attention_mask):
                 _check_builder(builder)
-            for registry in (self.mask_registry, self.attention_registry):
+            for registry in self._registries:
                 if not (callable(registry.register) and isinstance(registry._global_mapping, dict)):
                     raise TypeError(f"{registry.__name__} is not a registry")
+            self._preprocess = masking._preprocess_mask_arguments
+            self._preprocess_names = _parameters(self._preprocess)
+            if not any(
+                {"config", "attention_mask", "position_ids", cache} <= {*self._preprocess_names}
+                for cache in ("cache", "past_key_values")
+            ):
+                raise TypeError(f"_preprocess_mask_arguments takes {self._preprocess_names}")
+            self._setters = {
+                name: vars(self._model)[name] for name in ("post_init", "set_attn_implementation")
+            }
             self.parameters = _parameters(self.sdpa_mask)
             self.flex_drops_full_padding = self._drops_full_padding(masking)
             self._pad = masking.prepare_padding_mask
@@ -62,11 +138,33 @@ class Upstream:
             self._bidirectional_rule = None
             if "allow_is_bidirectional_skip" in self.parameters:
                 self._bidirectional_rule = _SkipRule(masking._ignore_bidirectional_mask_sdpa)
-        except (ImportError, AttributeError, TypeError) as error:
+        except (ImportError, AttributeError, KeyError, TypeError) as error:
             raise RuntimeError(
                 f"pymask.hf does not recognise the mask interface of transformers {transformers.__version__} "
                 f"({error}), and has changed nothing. Use a version that docs/transformers.md lists"
             ) from error
+
+    def install(self, patches: Patches, builders: Any, attention: Any, watch: Callable[[Any], None]) -> None:
+        """Registers pymask. `watch` gets each model whose attention implementation was just set."""
+        masks, attentions = (registry._global_mapping for registry in self._registries)
+        for name in ("sdpa", "eager", "flex_attention"):
+            if masks.get(name) is getattr(self, f"{name}_mask"):  # otherwise it is the program's own
+                patches.set(masks, name, getattr(builders, name))
+        patches.set(masks, "pymask", builders.lazy)
+        patches.set(attentions, "pymask", attention)
+        preprocess, names = self._preprocess, self._preprocess_names
+
+        @functools.wraps(preprocess)
+        def told(*args: Any, **kwargs: Any) -> Any:
+            is_ready, mask, *rest = preprocess(*args, **kwargs)
+            given = {**dict(zip(names, args, strict=False)), **kwargs}
+            if implementation_of(given["config"]) == "pymask":
+                mask = builders.ready(given, mask) if is_ready else builders.expect(given, mask)
+            return is_ready, mask, *rest
+
+        patches.set(self._masking, "_preprocess_mask_arguments", told)
+        for name, method in self._setters.items():
+            patches.set(self._model, name, _followed_by(method, watch))
 
     def _drops_full_padding(self, masking: Any) -> bool:
         """Whether flex padding of all ones is ignored, which opens the keys past its end."""
@@ -93,6 +191,16 @@ class Upstream:
         return (
             bidirectional and self._bidirectional_rule is not None and self._bidirectional_rule.holds(sizes)
         )
+
+
+def _followed_by(method: Callable[..., Any], watch: Callable[[Any], None]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def both(model: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(model, *args, **kwargs)
+        watch(model)
+        return result
+
+    return both
 
 
 class _SkipRule:

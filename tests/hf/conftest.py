@@ -19,11 +19,3 @@ def real_costs():
     """Enables pymask, with the planner as users have it."""
     with pm.hf.enabled():
         yield
-
-
-@pytest.fixture
-def no_dense_mask():
-    from pymask.hf import _deferred
-
-    with mock.patch.object(_deferred, "write", side_effect=AssertionError("the mask was built")):
-        yield

@@ -27,7 +27,6 @@ import pymask as pm
 from pymask._attention import dispatcher as _attention
 from pymask._attention import planner as _plan
 from pymask.hf._attention import attention_forward
-from pymask.hf._deferred import MaskState
 from pymask.testing import assert_same_generation
 
 pytestmark = pytest.mark.usefixtures("tiny_tiles")
@@ -53,6 +52,8 @@ def test_forward(name):
 
 @pytest.mark.parametrize("name", ["mistral", "llama4_text"])
 def test_packing(name):
+    if name == "llama4_text":
+        needs_version("5.27", "its own chunks do not start afresh in each document")
     assert_like_eager(name, lambda model: model(**packed()).logits)
 
 
@@ -67,23 +68,20 @@ def test_generate(name, cache):
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
-def test_training_plans_once_and_builds_no_dense_mask(reentrant):
+def test_training_plans_once_and_builds_no_dense_mask(reentrant, never_built):
     def gradients(model):
         if reentrant is not None:
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         at_real_tokens("mistral")(model.train()).square().mean().backward()
         return [parameter.grad for parameter in model.parameters()]
 
-    with (
-        mock.patch.object(_attention, "plan", wraps=_plan.plan) as plan,
-        mock.patch.object(MaskState, "dense") as dense,
-    ):
+    with mock.patch.object(_attention, "plan", wraps=_plan.plan) as plan:
         assert_like_eager("mistral", gradients, num_hidden_layers=4, use_cache=False)
-    assert (plan.call_count, dense.call_count) == (1, 0)
+    assert plan.call_count == 1
 
 
 @pytest.mark.parametrize(("name", "changes"), [("gemma2", {"attn_logit_softcapping": 0.1}), ("gpt_oss", {})])
-def test_soft_capping_and_sink_logits_build_no_mask(name, changes, no_dense_mask):
+def test_soft_capping_and_sink_logits_build_no_mask(name, changes, never_built):
     def with_gradients(model):
         logits = at_real_tokens(name)(model)
         return logits, torch.autograd.grad(logits.square().mean(), list(model.parameters()))
@@ -130,7 +128,7 @@ def test_an_additive_mask_of_integers_is_an_error():
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_a_subclassed_layer_takes_the_trainers_keywords(name, no_dense_mask):
+def test_a_subclassed_layer_takes_the_trainers_keywords(name, never_built):
     def run(model):
         for layer in model.model.layers:
             layer.self_attn.__class__ = type("Mine", (type(layer.self_attn),), {"__module__": __name__})
@@ -197,9 +195,65 @@ def test_hooks_can_read_a_deferred_mask():
 
 def test_a_bool_mask_keeps_its_meaning_when_joined_to_ours():
     """T5Gemma 2 joins its own causal mask to the caller's mask of the encoder."""
-    ours = pm.hf.mask_for(tiny("llama", "pymask"), pm.causal(), torch.tensor([[1, 2]]))
-    joined = torch.cat([ours, torch.tensor([True, False]).expand(1, 1, 2, 2)], dim=-1)
+    needs_version("5", "it lacks the model")
+    config = transformers.AutoConfig.for_model("t5gemma2", attn_implementation="pymask").decoder
+    embeds, masks = torch.zeros(1, 2, 4), transformers.masking_utils
+    ours = masks.create_causal_mask(config, embeds, None, None)
+    ready = masks.create_bidirectional_mask(config, embeds, torch.tensor([True, False]).expand(1, 1, 2, 2))
+    joined = torch.cat([ours, ready], dim=-1)
     assert (joined == 0)[0, 0].tolist() == [[1, 0, 1, 0], [1, 1, 1, 0]] and joined.max() == 0
+
+
+def test_layers_whose_caches_have_different_lengths():
+    needs_version("5.17", "positions come as a tensor, so no mask is known to be plainly causal")
+
+    def run(model):
+        cache = model(torch.tensor([[3, 4, 5, 6, 7]])).past_key_values
+        kept = cache.layers[0]
+        kept.keys, kept.values = kept.keys[:, :, 2:], kept.values[:, :, 2:]
+        return model(torch.tensor([[8]]), past_key_values=cache, position_ids=torch.tensor([[5]])).logits
+
+    assert_close(run(tiny("llama", "pymask")), run(tiny("llama", "sdpa")))
+
+
+def test_tokens_that_are_dropped_between_layers():
+    needs_version("5.17", "positions come as a tensor, so no mask is known to be plainly causal")
+
+    def drop(_, args, kwargs):
+        keep = torch.tensor([0, 3, 4])
+        rotary = [each[:, keep] for each in kwargs["position_embeddings"]]
+        return (args[0][:, keep],), kwargs | {"position_ids": keep[None], "position_embeddings": rotary}
+
+    def run(model):
+        model.model.layers[1].register_forward_pre_hook(drop, with_kwargs=True)
+        return model(torch.tensor([[3, 4, 5, 6, 7]]), use_cache=False).logits
+
+    assert_close(run(tiny("llama", "pymask")), run(tiny("llama", "sdpa")))
+
+
+@pytest.mark.parametrize("name", ["mistral", "modernbert", "gpt_oss"])
+def test_a_layer_keeps_its_window_when_a_wrapper_passes_no_mask(name):
+    needs_version("5", "not every layer is told its window")
+    model, tokens = tiny(name, "pymask"), left_padded()["input_ids"][:1]
+    for layer in model.modules():
+        if type(layer).__name__.endswith("Attention"):
+            layer.register_forward_pre_hook(
+                lambda _, a, k: (a, k | {"attention_mask": None}), with_kwargs=True
+            )
+    assert_close(model(tokens)[0], tiny(name, "eager")(tokens)[0])
+
+
+def test_continuous_batching_is_refused_by_name():
+    needs_version("5.27", "it wants a name that starts with paged")
+    with pytest.raises(ValueError, match="pymask is not supported for continuous batching"):
+        tiny("llama", "pymask").generate_batch([[3, 4, 5]])
+
+
+def test_a_model_that_adds_the_mask_to_its_own_scores_says_so():
+    needs_version("5", "BLOOM builds its own masks")
+    config = transformers.AutoConfig.for_model("bloom", vocab_size=9, hidden_size=8, n_layer=1, n_head=2)
+    with pytest.warns(RuntimeWarning, match="BloomModel.*scores of its own"), torch.no_grad():
+        transformers.AutoModel.from_config(config, attn_implementation="pymask")(torch.ones(1, 1024).long())
 
 
 def test_a_ready_4d_mask_is_obeyed():
@@ -250,10 +304,8 @@ def test_a_keyword_meant_for_a_special_kernel_is_an_error():
         transformers.AutoModel.from_config(config, attn_implementation="pymask")(left_padded()["input_ids"])
 
 
-def test_a_callers_own_keyword_keeps_the_tiles():
-    with mock.patch.object(MaskState, "dense") as dense:
-        assert_like_eager("mistral", lambda model: model(**packed(), shift_labels=torch.zeros(1)).logits)
-    assert dense.call_count == 0
+def test_a_callers_own_keyword_keeps_the_tiles(never_built):
+    assert_like_eager("mistral", lambda model: model(**packed(), shift_labels=torch.zeros(1)).logits)
 
 
 def test_a_bias_added_to_the_mask_gets_its_gradient():

@@ -83,6 +83,15 @@ def output(*steps):
     return SimpleNamespace(sequences=logits.argmax(-1).T, logits=tuple(logits))
 
 
+def test_runs_that_part_at_no_near_tie_differ():
+    best = output([[0.0, 3.0]])
+    worst = SimpleNamespace(sequences=1 - best.sequences, logits=best.logits)
+    with pytest.raises(AssertionError, match="token 1 and token 0 are no near-tie: 3 against 0"):
+        assert_same_generation(best, worst)
+    best.scores = (torch.tensor([[1.0, 1.000001]]),)  # as after a penalty
+    assert_same_generation(best, worst)
+
+
 def test_each_sample_is_judged_at_its_own_first_difference():
     tie, flipped, high, low = [1.0, 1.000001], [1.000001, 1.0], [0.0, 3.0], [3.0, 0.0]
     assert_same_generation(output([tie, high], [high, tie]), output([flipped, high], [low, flipped]))

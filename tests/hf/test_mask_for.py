@@ -48,7 +48,7 @@ def tree_inputs():
     ],
 )
 @torch.no_grad()
-def test_a_tree_gives_each_branch_alone(name, attention, no_dense_mask):
+def test_a_tree_gives_each_branch_alone(name, attention, never_built):
     model, expected = tiny(name, attention), each_branch_alone(name)
     tree, tokens, positions = tree_inputs()
     caches = transformers.DynamicCache(config=model.config), transformers.StaticCache(model.config, 20)
@@ -91,7 +91,7 @@ def test_a_window_that_the_model_ignores_is_ignored():
     assert rows(pm.hf.mask_for(model, pm.causal(), torch.zeros(1, 2, 32))) == "10 11"
 
 
-def test_heads_functions_and_gradients(no_dense_mask):
+def test_heads_functions_and_gradients(never_built):
     tokens = left_padded()["input_ids"]
     odd = pm.from_mask_mod(lambda b, h, q, k: (q * k) % 3 == 0)
     rule = pm.causal() & pm.per_head([pm.full(), odd, pm.sliding_window(2), pm.dilated(2)])
@@ -153,6 +153,7 @@ def test_a_compiled_model_keeps_its_skipping(fresh_dynamo):
 )
 def test_models_that_no_mask_controls(name, options, reason):
     needs_version("5" if name == "mamba" else "4", "Mamba looks for kernels on the Hub")
+    needs_version("5" if name == "opt" else "4", "OPT builds its own masks")
     config = transformers.AutoConfig.for_model(name, vocab_size=9, num_hidden_layers=1, **options)
     with pytest.raises(ValueError, match=reason):
         pm.hf.mask_for(transformers.AutoModel.from_config(config), pm.causal(), torch.tensor([PROMPT]))
@@ -197,11 +198,14 @@ def test_wrong_arguments():
         pm.hf.mask_for(model, causal, tokens)
 
 
-def test_later_changes_to_what_a_function_captured_do_not_reach_the_model():
+@pytest.mark.parametrize(
+    "test", [torch.eq, lambda one, other: one * other % 3 == 0], ids=["split", "not split"]
+)
+def test_later_changes_to_what_a_function_captured_do_not_reach_the_model(test):
     tokens, found = torch.randint(1, 30, (1, 48)), {}
     for attention in ("sdpa", "pymask"):
         model, ids = tiny("llama", attention), torch.arange(48) // 12
-        rule = pm.causal() & pm.from_mask_mod(lambda b, h, q, k, ids=ids: ids[q] == ids[k])
+        rule = pm.causal() & pm.from_mask_mod(lambda b, h, q, k, ids=ids: test(ids[q], ids[k]))
         mask = pm.hf.mask_for(model, rule, tokens)
         ids[:24] = 0
         logits = model(tokens, mask).logits
@@ -211,10 +215,54 @@ def test_later_changes_to_what_a_function_captured_do_not_reach_the_model():
         torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
 
 
-def test_the_backward_pass_refuses_a_function_that_cannot_be_split_and_has_changed():
-    model, tokens, ids = tiny("llama", "pymask"), torch.randint(1, 30, (1, 48)), torch.arange(48) % 6
-    rule = pm.from_mask_mod(lambda b, h, q, k: ids[q] * ids[k] % 3 == 0)
-    logits = model(tokens, pm.hf.mask_for(model, rule, tokens)).logits
-    ids[:2] = ids[:2].flip(0)
-    with pytest.raises(RuntimeError, match="another mask in the backward pass"):
-        logits.sum().backward()
+def test_two_spellings_of_left_padding_give_the_same_chunks():
+    model, inputs = tiny("llama4_text", "sdpa"), left_padded()
+    tokens, plain = inputs["input_ids"], pm.causal() & pm.padding(inputs["attention_mask"])
+    expected = pm.hf.mask_for(model, plain, tokens)["chunked_attention"]
+    assert rows(expected[1:]).split()[4:6] == ["01111000000", "00000100000"]
+    for same in (plain | pm.groups([-1] * 11), pm.from_dense(plain.to_dense(11)), ~(~plain | ~pm.full())):
+        assert torch.equal(pm.hf.mask_for(model, same, tokens)["chunked_attention"], expected)
+
+
+def test_the_cache_has_two_names():
+    model, tokens = tiny("llama", "sdpa"), torch.tensor([PROMPT])
+    cache = model(tokens[:, :5], use_cache=True).past_key_values
+    assert rows(pm.hf.mask_for(model, pm.sliding_window(2), tokens[:, 5:], cache=cache)) == "000011"
+    with pytest.raises(TypeError, match="got both"):
+        pm.hf.mask_for(model, pm.causal(), tokens, cache=cache, past_key_values=cache)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_generate_refuses_it(name):
+    needs_version("5", "generate does not check its mask")
+    model, tokens = tiny(name, "pymask"), torch.tensor([PROMPT])
+    with pytest.raises(ValueError, match="must be 2D"):
+        model.generate(tokens, attention_mask=pm.hf.mask_for(model, pm.causal(), tokens), max_new_tokens=2)
+
+
+def test_it_comes_lazy_from_a_worker(never_built):
+    model, tokens = tiny("gemma2", "pymask"), torch.tensor([PROMPT])
+    loader = torch.utils.data.DataLoader(
+        [tokens],
+        batch_size=None,
+        collate_fn=lambda ids: pm.hf.mask_for(model, pm.causal(), ids),
+        num_workers=1,
+    )
+    assert_close(model(tokens, next(iter(loader))).logits, tiny("gemma2", "eager")(tokens).logits)
+
+
+def test_an_image_prompt_whose_positions_come_from_the_mask_is_refused():
+    needs_version("5", "this model's config differs")
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    text, vision = (
+        sizes | {"vocab_size": 16, "rope_parameters": rope},
+        {"depth": 1, "embed_dim": 16, "hidden_size": 16},
+    )
+    config = transformers.AutoConfig.for_model(
+        "qwen2_vl", text_config=text, vision_config=vision, image_token_id=15
+    )
+    model = transformers.AutoModel.from_config(config)
+    assert rows(pm.hf.mask_for(model, pm.causal(), torch.tensor([[3, 4]]))) == "10 11"
+    with pytest.raises(ValueError, match="Pass position_ids"):
+        pm.hf.mask_for(model, pm.causal(), torch.tensor([[3, 15]]))

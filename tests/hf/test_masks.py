@@ -1,7 +1,6 @@
 """pymask.hf's mask functions against the installed transformers' own."""
 
 import inspect
-import sys
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from cases import DTYPES, assert_same_bits, assert_same_tables, seeds
 from hypothesis import given
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 from transformers import masking_utils as stock
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import pymask as pm
 
@@ -133,10 +131,10 @@ EXPRESSIBLE = [
     lambda b, h, q, k: (q + 1) // 2 == k // 2,
     lambda b, h, q, k: q // 2 == k // 3,
     lambda b, h, q, k: k <= q - torch.tensor(1),
+    lambda b, h, q, k: k <= q - 0.5,
 ]
 INEXPRESSIBLE = [
     lambda b, h, q, k: (q * k) % 2 == 0,
-    lambda b, h, q, k: k <= q - 0.5,
     lambda b, h, q, k: (k <= q) & (IDS[b, q - k] > 0),
 ]
 
@@ -171,7 +169,7 @@ def test_stocks_errors_are_not_hidden():
         ),
         (lambda ids: EXPRESSIBLE[5], True),
         (lambda ids: INEXPRESSIBLE[0], False),
-        (lambda ids: INEXPRESSIBLE[1], False),
+        (lambda ids: EXPRESSIBLE[-1], True),
     ],
 )
 def test_under_fullgraph_compile(fresh_dynamo, make, is_native):
@@ -186,36 +184,6 @@ def test_under_fullgraph_compile(fresh_dynamo, make, is_native):
             build(IDS)  # counting this must not recompile
     assert ["pymask.dense" in graph.code for graph in graphs] == [is_native]
     assert sum(pm.hf.stats().values()) == 2
-
-
-def test_disable_restores_what_was_there(monkeypatch):
-    monkeypatch.setitem(type(REGISTRY)._global_mapping, "sdpa", print)
-    before = dict(REGISTRY), dict(ALL_ATTENTION_FUNCTIONS)
-    pm.hf.enable()
-    pm.hf.enable()
-    with pm.hf.enabled():
-        pass
-    assert "pymask" in REGISTRY and REGISTRY["sdpa"] is not print
-    pm.hf.disable()
-    pm.hf.disable()
-    assert (dict(REGISTRY), dict(ALL_ATTENTION_FUNCTIONS)) == before
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda patch: patch.setattr(stock, "sdpa_mask", lambda batch_size, tokens, **kwargs: None),
-        lambda patch: patch.setattr(stock, "_ignore_causal_mask_sdpa", lambda padding_mask, novelty: False),
-        lambda patch: patch.delattr(stock, "AttentionMaskInterface"),
-        lambda patch: patch.setitem(sys.modules, "transformers.masking_utils", None),
-    ],
-)
-def test_an_unknown_interface_is_refused_and_left_alone(monkeypatch, change):
-    before = dict(REGISTRY)
-    change(monkeypatch)
-    with pytest.raises(RuntimeError, match="does not recognise"):
-        pm.hf.enable()
-    assert dict(REGISTRY) == before
 
 
 def test_a_block_mask_under_fullgraph_compile(fresh_dynamo):

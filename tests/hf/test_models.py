@@ -102,13 +102,16 @@ def test_fullgraph_compile_with_a_static_cache(fresh_dynamo, name, attention):
 @pytest.mark.parametrize("attention", ["sdpa", "pymask"])
 def test_fullgraph_compile_of_a_packed_training_step(fresh_dynamo, name, attention):
     needs_version("5", "stock does not compile this")
+    if (name, attention) == ("llama4_text", "pymask"):
+        needs_version("5.27", "its own chunks do not start afresh in each document")
     graphs, expected = [], tiny(name, "sdpa")(**packed()).logits
     with pm.hf.enabled():
         compiled = torch.compile(
             tiny(name, attention), fullgraph=True, backend=lambda g, _: graphs.append(g) or g
         )
         torch.testing.assert_close(compiled(**packed()).logits, expected, atol=1e-4, rtol=1e-4)
-    assert ["pymask.dense" in graph.code for graph in graphs] == [True]
+    ops = [("pymask.dense" in graph.code, "pymask.attention" in graph.code) for graph in graphs]
+    assert ops == [(attention == "sdpa", attention == "pymask")]
 
 
 @pytest.mark.parametrize("strict", [False, True])

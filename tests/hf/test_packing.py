@@ -1,9 +1,11 @@
 """Under attn_implementation="pymask", packed documents stay apart, and nothing else is split."""
 
+import warnings
+
 import pytest
 import torch
 import transformers
-from tiny_models import assert_close, left_padded, needs_version, tiny
+from tiny_models import IMAGE_TOKEN, assert_close, left_padded, needs_version, tiny
 
 import pymask as pm
 from pymask.hf._attention import attention_forward
@@ -29,13 +31,181 @@ def alone(name, documents=DOCUMENTS, **changes):
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("boundaries", [False, True])
-def test_the_flattening_collator(name, boundaries, no_dense_mask):
+def test_the_flattening_collator(name, boundaries, never_built):
     assert_close(tiny(name, "pymask")(**flattened(boundaries)).logits, alone(name))
 
 
-def test_an_encoder():
+@pytest.mark.parametrize("boundaries", [False, True])
+@pytest.mark.parametrize("how", ["called", "forward", "config", "compiled", "exported"])
+def test_a_model_that_tells_its_layers_and_its_mask_function_nothing(how, boundaries, fresh_dynamo):
     needs_version("5", "this model builds its own masks")
-    assert_close(tiny("modernbert", "pymask")(**flattened(boundaries=True))[0], alone("modernbert"))
+    model, batch = tiny("modernbert", "sdpa" if how == "config" else "pymask"), flattened(boundaries)
+    model.config._attn_implementation = "pymask"
+    forward = {
+        "forward": lambda: model.forward,
+        "compiled": lambda: torch.compile(model, backend="eager", fullgraph=True),
+        "exported": lambda: torch.export.export(model, (), batch).module(),
+    }.get(how, lambda: model)()
+    assert_close(forward(**batch)[0], alone("modernbert"))
+
+
+def test_an_interrupted_call_leaves_no_documents_behind():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, tokens = tiny("llama", "pymask"), flattened()["input_ids"]
+    with model.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(**flattened(boundaries=True))
+    expected = tiny("llama", "eager").model(tokens)[0]
+    assert_close(model.model.forward(tokens)[0], expected)
+    assert_close(model.model(tokens)[0], expected)
+
+
+@pytest.mark.parametrize("has_source_mask", [False, True])
+def test_a_padded_decoder_sees_all_of_a_source_that_is_as_long(has_source_mask):
+    needs_version("5", "BERT builds its own masks")
+    inputs = left_padded()
+    real = inputs["attention_mask"].bool()
+    inputs |= {
+        "position_ids": (real.cumsum(1) - 1).clamp(min=0),
+        "encoder_hidden_states": torch.randn(3, 11, 32),
+    }
+    inputs |= {"encoder_attention_mask": torch.ones(3, 11)} if has_source_mask else {}
+    models = (tiny("bert", each, is_decoder=True, add_cross_attention=True) for each in ("pymask", "sdpa"))
+    assert_close(*(model(**inputs)[0][real] for model in models))
+
+
+def test_an_exported_second_turn_sees_its_whole_cache():
+    class Turn(torch.nn.Module):
+        def __init__(self, attention):
+            super().__init__()
+            self.model = tiny("llama", attention, num_hidden_layers=1)
+
+        def forward(self, tokens, valid, positions, keys):
+            cache = transformers.DynamicCache()
+            cache.update(keys, keys, 0)
+            return self.model(tokens, attention_mask=valid, position_ids=positions, past_key_values=cache)[0]
+
+    needs_version("5", "its own masks do not export")
+    valid, any_size = torch.tensor([[1, 1, 1, 1, 1, 0, 0, 1, 1]]), torch.export.Dim.DYNAMIC
+    inputs = torch.tensor([[3, 4, 5, 6]]), valid, torch.tensor([[0, 0, 5, 6]]), torch.randn(1, 2, 5, 16)
+    program = torch.export.export(
+        Turn("pymask"), inputs, dynamic_shapes=(*[{1: any_size}] * 3, {2: any_size})
+    )
+    assert_close(program.module()(*inputs)[:, 2:], Turn("sdpa")(*inputs)[:, 2:])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_a_checkpoint_that_copies_its_inputs(name, reentrant, never_built):
+    """These models pass the mask by position, so a checkpoint saves it."""
+    needs_version("5", "this model builds its own masks")
+    dropouts = (
+        "hidden_dropout_prob",
+        "attention_probs_dropout_prob",
+        "attn_pdrop",
+        "resid_pdrop",
+        "embd_pdrop",
+    )
+    ours, theirs = (tiny(name, each, **dict.fromkeys(dropouts, 0.0)).train() for each in ("pymask", "eager"))
+    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: torch.empty_like(x).copy_(x.detach()), lambda x: x
+    ):
+        ours(**flattened(), attention_mask=torch.ones(1, 13))[0].sin().mean().backward()
+    torch.cat([theirs(torch.tensor([ids]))[0] for ids in DOCUMENTS], 1).sin().mean().backward()
+    assert_close(*(model.get_input_embeddings().weight.grad for model in (ours, theirs)))
+
+
+def test_a_window_stays_a_window_beside_an_equal_chunk_size():
+    assert_close(
+        tiny("mistral", "pymask", attention_chunk_size=4)(**flattened(True)).logits, alone("mistral")
+    )
+
+
+@pytest.mark.parametrize("form", ["dense", "mask_for", "shifted"])
+def test_boundaries_hold_beside_a_ready_mask(form):
+    model, batch = tiny("llama", "pymask"), flattened(boundaries=True)
+    mask = {
+        "dense": pm.causal().to_dense(13),
+        "mask_for": pm.hf.mask_for(model, pm.causal(), batch["input_ids"]),
+        "shifted": pm.causal().to_lazy(13, kv_offset=5),
+    }[form]
+    assert_close(model(**batch, attention_mask=mask).logits, alone("llama"))
+    with pytest.raises(ValueError, match="beside a ready mask"):
+        model(batch["input_ids"], mask, cu_seq_lens_q=torch.tensor([0, 3, 9]))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("roberta", {"hidden_size": 12, "intermediate_size": 8}, "counts positions from 2"),
+        ("mamba", {"hidden_size": 8}, "mix tokens"),
+        ("deberta-v2", {"hidden_size": 24, "intermediate_size": 8}, "builds its masks by itself"),
+    ],
+)
+def test_a_model_that_cannot_keep_documents_apart_says_so(name, options, reason):
+    needs_version("5", "most models build their own masks")
+    config = transformers.AutoConfig.for_model(name, vocab_size=20, num_hidden_layers=1, **options)
+    model, batch = transformers.AutoModel.from_config(config, attn_implementation="pymask"), flattened()
+    with pytest.warns(UserWarning, match=reason):
+        model(**batch)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*packed batch")
+        model(batch["input_ids"], position_ids=torch.arange(13)[None])
+        if name == "roberta":
+            model(batch["input_ids"], position_ids=batch["position_ids"] + 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("minimax", "linear_attention"), ("deepseek_v4", "heavily_compressed_attention")]
+)
+def test_a_model_with_a_layer_that_follows_no_mask_says_so(name, kind):
+    needs_version("5", "most models build their own masks")
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {name}")
+    sizes = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 8, "num_local_experts": 8}
+    config = transformers.AutoConfig.for_model(
+        name, vocab_size=20, num_hidden_layers=1, layer_types=[kind], **sizes
+    )
+    model = transformers.AutoModel.from_config(config, attn_implementation="pymask")
+    with pytest.warns(UserWarning, match="packed batch"):
+        model(**flattened(), use_cache=False)
+
+
+@pytest.mark.parametrize("name", ["bart", "marian", "pegasus"])
+def test_a_decoder_that_takes_no_position_ids_says_so(name):
+    needs_version("5", "these build their own masks")
+    sizes = {"d_model": 16, "decoder_layers": 1, "decoder_ffn_dim": 8, "vocab_size": 20, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(name, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="pymask")
+    with pytest.warns(UserWarning, match="ignores position_ids"):
+        model(**flattened(boundaries=True))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_boundaries_alone_are_too_little_for_embedded_positions(name):
+    needs_version("5" if name == "bert" else "4", "BERT takes no other attention")
+    with pytest.warns(UserWarning, match="given no position_ids"):
+        tiny(name, "pymask")(**flattened(True, positions=False))
+
+
+@pytest.mark.parametrize("attention", ["pymask", "sdpa"])
+@torch.no_grad()
+def test_each_document_keeps_its_own_image(attention):
+    needs_version("5", "Gemma 3 passes no position ids to its masks")
+    documents = [[5, *[IMAGE_TOKEN] * 4, 6], [7, 8, 9, 10, 11], [12, 13, 14, *[IMAGE_TOKEN] * 4]]
+
+    def run(model, input_ids, **rest):
+        types = (input_ids == IMAGE_TOKEN).long()
+        pixels = torch.ones(int(types.sum()) // 4, 3, 8, 8) if types.any() else None
+        return model(input_ids, pixel_values=pixels, token_type_ids=types, **rest)[0]
+
+    model, eager = tiny("gemma3", attention), tiny("gemma3", "eager")
+    if attention == "sdpa":
+        pm.hf.attach(model)
+    expected = torch.cat([run(eager, torch.tensor([ids])) for ids in documents], 1)
+    assert_close(run(model, **flattened(documents=documents)), expected)
 
 
 def test_chunks_start_afresh_in_each_document(fresh_dynamo):
@@ -114,6 +284,9 @@ CAUSAL = "100000 110000 111000 111100 111110 111111"
         ([[7, 8, 0, 1, 2, 3]], "100000 110000 001000 001100 001110 001111"),
         ([[0, 1, 2, 2, 2, 5]], CAUSAL),  # an image's tokens share one position
         ([[0, 1, 5, 6, 9, 10]], CAUSAL),
+        ([[0, 0, 0, 0, 0, 0]], CAUSAL),  # a set of words
+        ([[4, 6, 2, 3, 5, 7]], CAUSAL),  # one text, stored out of order
+        ([[0, 0, 0, 0, 0, 1]], "100000 010000 001000 000100 000010 000011"),
         ([[[0, 0, 0, 0, 2, 3]], [[0, 0, 1, 1, 2, 3]], [[0, 1, 0, 1, 2, 3]]], CAUSAL),
     ],
 )
@@ -137,6 +310,10 @@ def test_boundaries_that_cannot_be_followed_are_an_error():
     model, batch = tiny("llama", "pymask"), flattened(boundaries=True)
     with pytest.raises(ValueError, match="ends at 13, for 1 rows of 5 tokens"):
         model(batch["input_ids"][:, :5], cu_seq_lens_q=batch["cu_seq_lens_q"])
+    with pytest.raises(ValueError, match="ends at 6, for 2 rows of 6 tokens"):
+        model(torch.ones(2, 6).long(), cu_seq_lens_q=torch.tensor([0, 3, 6]))
+    with pytest.warns(UserWarning, match="soft prompt"):
+        model(torch.ones(1, 15).long(), cu_seq_lens_q=batch["cu_seq_lens_q"])
     with pytest.raises(ValueError, match="beside a cache"):
         model(**batch, past_key_values=model(**batch).past_key_values)
 
@@ -149,7 +326,7 @@ def test_a_ready_mask_is_not_split_by_its_position_ids():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradients_under_checkpointing(reentrant, no_dense_mask):
+def test_gradients_under_checkpointing(reentrant, never_built):
     ours, theirs = tiny("gpt_oss", "pymask").train(), tiny("gpt_oss", "eager")
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
     ours(**flattened(boundaries=True)).logits.square().mean().backward()
