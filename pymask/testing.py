@@ -15,8 +15,8 @@ assert_same_mask.__module__ = __name__
 def assert_same_generation(a: Any, b: Any, *, atol: float = 1e-5, rtol: float = 1e-5) -> None:
     """Checks that two `generate` outputs have the same tokens, but for near-ties.
 
-    Rounding can flip a near-tie, after which the two texts rightly part. So a sample may differ if
-    the two outputs' logits are close at its first difference.
+    Rounding can flip a near-tie, after which the two texts rightly part. So a sample may differ if,
+    at its first difference, the two outputs' logits are close, and so are those of the two tokens.
 
     Args:
         a, b: Results of `generate(return_dict_in_generate=True, output_logits=True)`, without beams.
@@ -48,6 +48,14 @@ def assert_same_generation(a: Any, b: Any, *, atol: float = 1e-5, rtol: float = 
                 f"sample {sample} first differs at step {step}, token {int(tokens_a[sample, step])} against "
                 f"{int(tokens_b[sample, step])}, with a gap of {gap:.3g} in the logits "
                 f"(atol={atol}, rtol={rtol})"
+            )
+        # A penalty or the like may have made the tie, which only the processed scores show.
+        ranked = (getattr(a, "scores", None) or logits_a)[step][sample].cpu().double()
+        own, other = ranked[tokens_a[sample, step]], ranked[tokens_b[sample, step]]
+        if not torch.isclose(own, other, atol=2 * atol, rtol=2 * rtol):  # each may be off by the tolerance
+            raise AssertionError(
+                f"sample {sample} first differs at step {step}, where token {int(tokens_a[sample, step])} "
+                f"and token {int(tokens_b[sample, step])} are no near-tie: {own:.6g} against {other:.6g}"
             )
 
 
