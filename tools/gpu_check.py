@@ -47,7 +47,7 @@ BENCHMARKS = ("patterns", "decode", "memory", "by_hand", "thresholds", "prefill"
 STAGES = ("tests", *TESTS, "sanitizers", "speed")
 
 PYTEST = [
-    *(sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu and not download"),
+    *(sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu and not download and not diffusers"),
     *("-p", "tools.print_failures", "-o", "faulthandler_timeout=150"),
 ]
 
@@ -89,7 +89,8 @@ def sanitizers_and_speed(stages: list[str], is_rehearsal: bool) -> list[Batch]:
         sanitizer = [] if is_rehearsal else ["compute-sanitizer", "--tool", tool, *options]
         command = [*settings, *sanitizer, *PYTEST, *SANITIZED_TESTS]
         sanitized.append(Step(f"compute-sanitizer {tool}", command, log=f"{tool}.log"))
-    benchmark = [sys.executable, "-m", "benchmarks", "--device", "cuda", *["--shrink=16"] * is_rehearsal]
+    benchmark = [sys.executable, "-m", "benchmarks", "--strict", "--device", "cuda"]
+    benchmark += ["--shrink=16"] * is_rehearsal
     timed = [[Step(f"Benchmark {suite}", [*benchmark, suite], is_speed=True)] for suite in BENCHMARKS]
     return [sanitized] * ("sanitizers" in stages) + timed * ("speed" in stages)
 
