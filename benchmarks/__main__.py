@@ -1,26 +1,60 @@
-"""Runs the benchmarks and prints Markdown. The exit status is 1 if a target was missed."""
+"""Runs the benchmarks, and prints Markdown that shows each missed target."""
 
 import argparse
-import os
+import re
 import sys
+from pathlib import Path
 
 import torch
 import transformers
 
-from . import attention, attention_edges, blocks, dense, dense_edges, functions, gpu_methods, models, shapes
+from . import (
+    attention,
+    attention_edges,
+    attention_gathers,
+    blocks,
+    dense,
+    dense_edges,
+    functions,
+    gpu_methods,
+    lazy,
+    models,
+    page,
+    ragged,
+    shapes,
+)
 from .report import Report
 
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(dense.prefill, dense.decode, dense.patterns, dense.memory, blocks.block_masks),
-        *(functions.gym_long, functions.gym_short, functions.unsplit, functions.mask_mods),
+        *(dense.prefill, dense.warm_prefill, dense.decode, dense.patterns, dense.memory, blocks.block_masks),
+        *(
+            functions.gym_long,
+            functions.gym_short,
+            functions.unsplit,
+            functions.spellings,
+            functions.mask_mods,
+        ),
         *(shapes.dense_shapes, shapes.growth, shapes.cliffs, *dense_edges.SUITES),
         *(attention.sparse, attention.overhead, attention.scaling, *attention_edges.SUITES),
+        *attention_gathers.SUITES,
+        *lazy.SUITES,
+        *ragged.SUITES,
         *(gpu_methods.thresholds, gpu_methods.by_hand),
-        *(models.mistral, models.without_sdpa, models.pretrained),
+        *(models.mistral, models.compiled_whole, models.attached, models.without_sdpa, models.pretrained),
     )
 }
+
+
+def setting(device: torch.device, runs: int) -> str:
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
+        hardware = ", ".join([*name, torch.backends.cpu.get_cpu_capability(), "2 threads"])
+    software = f"torch {torch.__version__}; transformers {transformers.__version__}"
+    return f"{hardware}; {software}; {runs} run{'s' * (runs > 1)}."
 
 
 def main() -> int:
@@ -36,22 +70,26 @@ def main() -> int:
         default=1,
         help="divide the lengths of sparse, thresholds and by_hand, to rehearse",
     )
+    parser.add_argument("--strict", action="store_true", help="exit with 1 if a target is missed")
+    parser.add_argument("--write", action="store_true", help="rewrite the tables of docs/performance.md")
     arguments = parser.parse_args()
+    if arguments.write:
+        if arguments.suites:
+            parser.error("--write runs the page's own suites, so that all its figures are from one sitting")
+        arguments.suites = page.suites_of(page.PAGE.read_text())
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     torch.set_num_threads(2)
     torch.manual_seed(0)
-    # The targets were set for torch's default, under which only pymask gets huge pages and warm memory.
-    has_huge_pages = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
-    report = Report(arguments.device, has_targets=not has_huge_pages, shrink=arguments.shrink)
-    hardware = torch.cuda.get_device_name(report.device) if report.device.type == "cuda" else "CPU, 2 threads"
-    print(f"{hardware}; torch {torch.__version__}; transformers {transformers.__version__}")
-    if has_huge_pages:
-        print("Every contender gets huge pages and warm memory.")
+    report = Report(arguments.device, shrink=arguments.shrink)
+    measured_on = setting(report.device, arguments.runs)
+    print(measured_on)
     for name in arguments.suites or SUITES:
         report.run(SUITES[name], arguments.runs)
     report.summary()
-    return 1 if report.missed else 0
+    if arguments.write:
+        page.PAGE.write_text(page.rewritten(page.PAGE.read_text(), measured_on, report.comparisons))
+    return 1 if arguments.strict and report.missed else 0
 
 
 if __name__ == "__main__":

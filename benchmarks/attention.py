@@ -25,7 +25,7 @@ def inputs(
 
 
 def assert_close(actual: Tensor, expected: Tensor) -> None:
-    tolerance = 1e-4 if actual.is_cpu else 3e-2
+    tolerance = 1e-4 if (actual[0] if isinstance(actual, tuple) else actual).is_cpu else 3e-2
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
@@ -52,11 +52,11 @@ def sparse(report: Report) -> None:
         return torch.cat([F.scaled_dot_product_attention(*part, is_causal=True) for part in parts], 2)
 
     window, packed = pm.sliding_window(512) & pm.padding(valid), pm.causal() & pm.documents(ids)
-    targets = {"SDPA": 7, "flex": 1, "`is_causal` on each document": 0}
+    targets = {"SDPA": 7, "flex": 1, "`is_causal` on each document": 1 / 1.1}
     report.table("8 heads of 64", "pymask", *targets)
     for name, mask, function, length in (
         ("8191 tokens, window 512, left padding", window, in_window, len(valid)),
-        ("The same, forward and backward", window, None, len(valid)),
+        ("That window, forward and backward", window, None, len(valid)),
         ("8192 tokens in 16 causal documents", packed, in_document, len(ids)),
     ):
         tensors = inputs(device, length, length, grad=function is None)
@@ -74,9 +74,10 @@ def sparse(report: Report) -> None:
             assert_close(work[0]()[:, :, 100:], rival()[:, :, 100:])
         if function is None:
             work = [with_backward(forward, tensors) for forward in work]
-        times = seconds(device, *work, rounds=3)
+        times = seconds(device, *work, rounds=15 if function else 3)
         report.row(name, *map(duration, times), *[""] * (4 - len(times)))
         for (rival_name, target), time in zip(targets.items(), times[1:], strict=False):
+            report.compare(name, rival_name, times[0], time)
             report.goal(f"{name}, against {rival_name}", time / times[0], least=target if function else 4)
 
 
@@ -105,6 +106,7 @@ def overhead(report: Report) -> None:
 
         own, rival = seconds(device, partial(pm.attention, *tensors, mask), plain, rounds=15)
         report.row(name, duration(own), duration(rival))
+        report.compare(name, "`to_sdpa` and SDPA", own, rival)
         worst = max(worst, own / max(1.1 * rival, rival + 50e-6))
     report.goal("Little to skip: worst time over the allowance of 10% or 50 µs", worst, most=1)
 

@@ -10,7 +10,7 @@ import pymask as pm
 
 from .attention import assert_close, inputs, with_backward
 from .report import Report, duration, size
-from .timing import Work, in_fresh_process, peak_bytes, seconds
+from .timing import Work, geometric_mean, in_fresh_process, peak_bytes, seconds
 
 sdpa = F.scaled_dot_product_attention
 
@@ -67,6 +67,7 @@ def padded(report: Report) -> None:
     report.row(
         "Left-padded causal, 2 x 4096", duration(own), duration(rival), "`is_causal` on each trimmed sample"
     )
+    report.compare("Left-padded causal, 2 x 4096", "`is_causal` on each trimmed sample", own, rival)
     report.goal("Left-padded causal, over `is_causal` on each trimmed sample", own / rival, most=1.1)
 
     mask, tensors = (
@@ -80,6 +81,7 @@ def padded(report: Report) -> None:
     assert_close(work[0](), work[1]())
     own, rival = seconds(device, *work, rounds=3)
     report.row("Encoder, lengths 4096, 256, 256, 256", duration(own), duration(rival), "SDPA, mask ready")
+    report.compare("An encoder batch of lengths 4096, 256, 256, 256", "SDPA", own, rival)
     report.goal("An encoder batch of lengths 4096, 256, 256, 256, against SDPA", rival / own, least=3)
 
 
@@ -127,12 +129,14 @@ def decoding(report: Report) -> None:
         assert_close(step(), by_hand())
         own, rival = seconds(device, step, by_hand, rounds=15)
         report.row(name, duration(own), duration(rival))
+        if keys == 2**15:
+            report.compare(f"Decode: {name.lower()}", "SDPA, sliced by hand", own, rival)
         worst = max(worst, own / (1.5 * rival + 50e-6))
     report.goal("Decode: worst time over 1.5x the hand-sliced call plus 50 µs", worst, most=1)
 
 
 def ragged(report: Report) -> None:
-    device, worst = report.device, 0.0
+    device, rows = report.device, []
     report.table("Ragged decode", "pymask", "SDPA, mask ready")
     for batch, keys, heads in (
         (256, 64, 8),
@@ -152,7 +156,11 @@ def ragged(report: Report) -> None:
         assert_close(work[0](), work[1]())
         own, rival = seconds(device, *work, rounds=15)
         report.row(f"{batch} x up to {keys} keys, {heads} heads", duration(own), duration(rival))
-        worst = max(worst, own / rival)
+        rows.append((own, rival))
+    report.compare(
+        "Decode, 256 to 4096 samples of uneven lengths", "SDPA", *map(geometric_mean, zip(*rows, strict=True))
+    )
+    worst = max(own / rival for own, rival in rows)
     report.goal("Ragged decode: worst time over dense SDPA's", worst, most=1.1)
 
 
@@ -181,6 +189,7 @@ def extras(report: Report) -> None:
         assert_close(work(), rival())
         own, slow = seconds(device, work, rival, rounds=3)
         report.row(name, duration(own), duration(slow))
+        report.compare(f"{name}, 4096 tokens, window 256", "eager attention", own, slow)
         report.goal(f"{name}, against eager attention", slow / own, least=15)
 
 

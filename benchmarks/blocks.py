@@ -51,6 +51,7 @@ def block_masks(report: Report) -> None:
     report.row(
         "32k tokens, window 1024, documents", duration(own), "compiled `create_block_mask`", duration(rival)
     )
+    report.compare("Windowed documents, 32k tokens", "compiled `create_block_mask`", own, rival)
     report.goal("BlockMask at 32k against compiled `create_block_mask`", rival / own, least=200)
 
     for name, length in (("128k", 2**17), ("1M", 2**20)):
@@ -66,6 +67,7 @@ def block_masks(report: Report) -> None:
         report.row(
             f"{name} tokens, causal, documents", duration(own), "`torch.full` of its tensors", duration(rival)
         )
+    report.compare("Causal documents, 1M tokens", "`torch.full` of its tensors", own, rival)
     report.goal("BlockMask at 1M, time over allocating and filling its tensors", own / rival, most=3)
     peak = in_fresh_process(peak_over_tables, str(device), length)
     report.goal("BlockMask at 1M, peak memory over its tensors", peak, most=1.25)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ PREFILLS = [
     (1, 16384, 4096),
 ]
 DTYPES = (torch.bool, torch.bfloat16, torch.float32)
+PREFILL_CONTENDERS = "pymask", "through `hf`", "transformers", "torch.compile", "warm `out=`", "`fill_`"
 
 
 def left_padding(batch: int, length: int, device: torch.device) -> Tensor:
@@ -97,38 +99,51 @@ def decode_by_hand(valid: Tensor, window: int | None, dtype: torch.dtype) -> Ten
     return torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
 
 
+def prefill_times(device_name: str) -> list[tuple[float, ...]]:
+    """For each shape and dtype, the times under `PREFILL_CONTENDERS`, and then the output's bytes."""
+    device, rows = torch.device(device_name), []
+    for (batch, length, window), dtype in product(PREFILLS, DTYPES):
+        valid = left_padding(batch, length, device)
+        torch.compiler.reset()
+        compiled = torch.compile(by_hand, dynamic=False)
+        builders = (
+            partial(ours, valid, length, window, dtype=dtype),
+            partial(theirs, valid, length, window, dtype, registry=True),
+            partial(theirs, valid, length, window, dtype),
+            partial(compiled, valid, window, dtype),
+        )
+        with pm.hf.enabled():
+            out = builders[0]()
+            assert all(torch.equal(out, build()) for build in builders[1:])
+            times = seconds(device, *builders, rounds=3)
+        fills = partial(ours, valid, length, window, out=out), partial(out.fill_, 1)
+        times += seconds(device, *(replayed(device, fill) for fill in fills))
+        rows.append((*times, out.nbytes))
+    return rows
+
+
+def _compare_prefills(report: Report, work: str, rows: list[tuple[float, ...]]) -> None:
+    own, rival = [row[0] for row in rows], [min(row[2:4]) for row in rows]
+    report.compare(work, "the faster of transformers and `torch.compile`", *map(geometric_mean, (own, rival)))
+
+
+def warm_prefill(report: Report) -> None:
+    """Gives the rivals what pymask gives itself: huge pages, and freed memory that malloc keeps."""
+    variables = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+    rows = in_fresh_process(prefill_times, str(report.device), **variables)
+    _compare_prefills(report, "Padded prefills, when all get warm memory", rows)
+    gains = [min(row[2:4]) / row[0] for row in rows]
+    report.goal("Prefill with warm memory for all, against the faster rival", geometric_mean(gains))
+
+
 def prefill(report: Report) -> None:
-    device = report.device
-    report.table(
-        "B x Q x K, window",
-        "dtype",
-        "pymask",
-        "through `hf`",
-        "transformers",
-        "torch.compile",
-        "warm `out=`",
-        "`fill_`",
-    )
-    rows = []
-    for batch, length, window in PREFILLS:
-        for dtype in DTYPES:
-            valid = left_padding(batch, length, device)
-            torch.compiler.reset()
-            compiled = torch.compile(by_hand, dynamic=False)
-            builders = (
-                partial(ours, valid, length, window, dtype=dtype),
-                partial(theirs, valid, length, window, dtype, registry=True),
-                partial(theirs, valid, length, window, dtype),
-                partial(compiled, valid, window, dtype),
-            )
-            with pm.hf.enabled():
-                out = builders[0]()
-                assert all(torch.equal(out, build()) for build in builders[1:])
-                times = seconds(device, *builders)
-            fills = partial(ours, valid, length, window, out=out), partial(out.fill_, 1)
-            times += seconds(device, *(replayed(device, fill) for fill in fills))
-            report.row(f"{batch} x {length} x {length}, {window}", str(dtype)[6:], *map(duration, times))
-            rows.append((*times, out.nbytes))
+    device, rows = report.device, prefill_times(str(report.device))
+    report.table("B x Q x K, window", "dtype", *PREFILL_CONTENDERS)
+    for ((batch, length, window), dtype), row in zip(product(PREFILLS, DTYPES), rows, strict=True):
+        report.row(f"{batch} x {length} x {length}, {window}", str(dtype)[6:], *map(duration, row[:-1]))
+    _compare_prefills(report, "Padded prefills", rows)
+    means = (geometric_mean(row[column] for row in rows) for column in (4, 5))
+    report.compare("Padded prefills into `out=`", "`fill_`, which is the limit", *means)
     gains = [min(stock_time, compiled) / own for own, _, stock_time, compiled, *_ in rows]
     report.goal("Prefill against the faster rival, geometric mean", geometric_mean(gains), least=6)
     report.goal("Prefill against the faster rival, worst case", min(gains), least=2.5)
@@ -182,6 +197,13 @@ def decode(report: Report) -> None:
                 assert all(torch.equal(builders[0](), build()) for build in builders[1:])
                 rows.append(seconds(report.device, *builders, rounds=15))
             report.row(window, str(dtype)[6:], *map(duration, rows[-1]))
+    bools, floats = rows[:: len(DTYPES)], [row for at, row in enumerate(rows) if at % len(DTYPES)]
+    for work, rival, cases, column in (
+        ("A decode step, 8 x 2047 keys", "transformers", rows, 3),
+        ("The same in bool", "plain torch for that one case", bools, 4),
+        ("The same in floats", "plain torch for that one case", floats, 4),
+    ):
+        report.compare(work, rival, *(geometric_mean(row[at] for row in cases) for at in (0, column)))
     for column, (name, target) in enumerate([("`causal_mask`", 6), ("`to_dense`", 6), ("`pymask.hf`", 4)]):
         report.goal(
             f"Decode step by {name} against transformers, worst case",
@@ -220,7 +242,7 @@ def patterns(report: Report) -> None:
         ),
     }
     report.table("4 x 4096 x 4096", "dtype", "pymask", "transformers")
-    gains = []
+    rows = []
     for name, (describe, function, padding) in cases.items():
         for dtype in DTYPES:
             builders = (
@@ -240,8 +262,11 @@ def patterns(report: Report) -> None:
             assert torch.equal(builders[0](), builders[1]())
             times = seconds(device, *builders)
             report.row(name, str(dtype)[6:], *map(duration, times))
-            gains.append(times[1] / times[0])
-    report.goal("Packed, chunked and image-block masks against transformers, worst case", min(gains), least=6)
+            rows.append(times)
+    means = map(geometric_mean, zip(*rows, strict=True))
+    report.compare("Packed, chunked and image-block masks, 4 x 4096 x 4096", "transformers", *means)
+    worst = min(rival / own for own, rival in rows)
+    report.goal("Packed, chunked and image-block masks against transformers, worst case", worst, least=6)
 
 
 def peak_over_output(device_name: str) -> float:

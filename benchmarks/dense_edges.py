@@ -48,6 +48,8 @@ def short_rows(report: Report) -> None:
             own, rival = seconds(device, partial(mask.to_dense, length), by_hand)
             report.row(length, name, duration(own), duration(rival))
             ratios.append(own / rival)
+            if length == 4 and name == "causal documents":
+                report.compare("20,000 packed samples of 4 tokens", "broadcasting", own, rival)
     report.goal("Short rows, time over broadcasting, worst case", max(ratios), most=1)
 
 
@@ -77,6 +79,9 @@ def many_heads(report: Report) -> None:
         assert torch.equal(builders[0](), builders[1]())
         own, rival = seconds(device, *builders)
         report.row(batch, duration(own), duration(rival))
+        report.compare(
+            f"A decode step, {batch} x 4096 keys, a window for each of 128 heads", "plain torch", own, rival
+        )
         ratios.append(own / rival)
     report.goal("A decode step with 128 distinct heads, time over plain torch", max(ratios), most=2)
     few, many = seconds(device, partial(describe, 128), partial(describe, 1280))

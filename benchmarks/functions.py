@@ -1,7 +1,9 @@
 """pymask.flex against torch's create_block_mask. The splitting is inside every timed call."""
 
+import math
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -21,7 +23,7 @@ def _gym(report: Report, length: int, compiled: bool) -> list[float]:
 
     heading = "compiled `create_block_mask`" if compiled else "`create_block_mask`"
     report.table(f"attention-gym at {length} tokens", "`pymask.flex`", heading, "Gain")
-    gains = []
+    rows = []
     for name, (function, q_len, kv_len) in gym_masks(length, report.device).items():
         arguments = function, None, None, q_len, kv_len, report.device
         mask = pm.from_mask_mod(function, batch_size=1, num_heads=1)
@@ -38,9 +40,11 @@ def _gym(report: Report, length: int, compiled: bool) -> list[float]:
             continue
         assert all(map(torch.equal, tables(ours()), tables(expected))), name
         own, rival = seconds(report.device, ours, theirs, rounds=3)
-        gains.append(rival / own)
+        rows.append((own, rival))
         report.row(name, duration(own), duration(rival), factor(rival / own))
-    return gains
+    means = map(geometric_mean, zip(*rows, strict=True))
+    report.compare(f"attention-gym's functions, {length} tokens", heading, *means)
+    return [rival / own for own, rival in rows]
 
 
 def gym_long(report: Report) -> None:
@@ -76,8 +80,63 @@ def unsplit(report: Report) -> None:
     report.table("`(q * k) % 7 < 3` at 16384 tokens", "`pymask.flex`", "`create_block_mask`")
     report.row("Time", *map(duration, times))
     report.row("Peak memory", *map(size, peaks))
+    report.compare("A function that cannot be split, 16384 tokens", "`create_block_mask`", *times)
+    report.compare("Its peak memory", "`create_block_mask`", *peaks, size)
     report.goal("A function that cannot be split, against torch", times[1] / times[0], least=1)
     report.goal("The same, torch's peak memory over pymask's", peaks[1] / peaks[0], least=10)
+
+
+def spellings(report: Report) -> None:
+    """Each spelling against the plain one of the same mask."""
+    device, length = report.device, 8192
+    ids = document_ids(length, device, mean=300)
+    floats, unsigned, places = ids.float(), ids.to(torch.uint32), torch.arange(length, device=device).int()
+    table, width = torch.rand(length, length, device=device) < 0.5, torch.tensor(256)
+    scores, flipped = torch.randn(length, length, device=device), table.T.contiguous()
+    positive = scores > 0
+
+    def window(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (k <= q) & (q - k < 256)
+
+    def in_place(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        q //= 64
+        k //= 64
+        return q == k
+
+    def by_ids(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return ids[q] == ids[k]
+
+    cases = {
+        "a NumPy integer": (lambda b, h, q, k: (k <= q) & (q - k < np.int64(256)), window),
+        "`512 / 2`": (lambda b, h, q, k: (k <= q) & (q - k < 512 / 2), window),
+        "`math.inf`": (lambda b, h, q, k: (k <= q) & (q - k < math.inf), lambda b, h, q, k: k <= q),
+        "a trailing `.bool()`": (lambda *indices: window(*indices).bool(), window),
+        "`q //= 64`": (in_place, lambda b, h, q, k: q // 64 == k // 64),
+        "float ids": (lambda b, h, q, k: floats[q] == floats[k], by_ids),
+        "unsigned ids": (lambda b, h, q, k: unsigned[q] == unsigned[k], by_ids),
+        "an int32 difference against a 0-dim int64": (
+            lambda b, h, q, k: places[q] - places[k] < width,
+            lambda b, h, q, k: places[q] - places[k] < 256,
+        ),
+        "`table[k, q]`": (lambda b, h, q, k: flipped[k, q], lambda b, h, q, k: table[q, k]),
+        "one row of `table[q, k] > 0`": (
+            lambda b, h, q, k: scores[q, k] > 0,
+            lambda b, h, q, k: positive[q, k],
+        ),
+    }
+    report.table(f"`to_dense` at {length} tokens", "As spelled", "Plain")
+    ratios = []
+    for name, functions in cases.items():
+        rows = 1 if name.startswith("one row") else length
+        work = [
+            partial(pm.from_mask_mod(own).to_dense, rows, length, q_offset=0, device=device)
+            for own in functions
+        ]
+        assert torch.equal(work[0](), work[1]()), name
+        times = seconds(device, *work)
+        report.row(name, *map(duration, times))
+        ratios.append(times[0] / times[1])
+    report.goal("A mask function's spelling, over the plain one, worst case", max(ratios), most=3)
 
 
 def mask_mods(report: Report) -> None:
@@ -100,7 +159,7 @@ def mask_mods(report: Report) -> None:
         "causal documents": (pm.causal() & pm.documents(ids), lambda b, h, q, k: (k <= q) & (k >= starts[q])),
     }
     report.table("Compiled flex at 4096 tokens", "pymask's `mask_mod`", "Written by hand")
-    ratios = []
+    rows = []
     for name, (mask, by_hand) in cases.items():
         torch.compiler.reset()
         attend = torch.compile(flex_attention, dynamic=False)
@@ -112,7 +171,10 @@ def mask_mods(report: Report) -> None:
         torch.testing.assert_close(work[0](), work[1]())
         times = seconds(device, *work, rounds=15)
         report.row(name, *map(duration, times))
-        ratios.append(times[0] / times[1])
+        rows.append(times)
+    means = map(geometric_mean, zip(*rows, strict=True))
+    report.compare("Compiled flex under pymask's `mask_mod`", "a `mask_mod` written by hand", *means)
+    ratios = [own / rival for own, rival in rows]
     report.goal(
         "Flex under pymask's `mask_mod`, time over a hand-written one's, worst case", max(ratios), most=1.05
     )

@@ -1,15 +1,34 @@
 """Whole forward passes under attn_implementation="pymask", and the mask's share of one."""
 
+import copy
 from functools import partial
 
 import torch
-from transformers import AttentionInterface, AutoConfig, AutoModel, MistralConfig, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    MistralConfig,
+    PreTrainedModel,
+)
 
 import pymask as pm
 
 from .dense import left_padding, theirs
 from .report import Report, duration, percent, size
 from .timing import Work, in_fresh_process, peak_bytes, seconds
+
+SMALL_MISTRAL = MistralConfig(
+    vocab_size=1000,
+    num_hidden_layers=4,
+    hidden_size=256,
+    intermediate_size=896,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=64,
+    sliding_window=256,
+)
 
 
 def _compare(report: Report, name: str, model: PreTrainedModel, length: int, target: float) -> None:
@@ -28,27 +47,65 @@ def _compare(report: Report, name: str, model: PreTrainedModel, length: int, tar
     own, rival = seconds(report.device, partial(forward, "pymask"), partial(forward, "sdpa"), rounds=3)
     report.table(name, "pymask", "sdpa")
     report.row("Forward pass", duration(own), duration(rival))
+    report.compare(name, "`sdpa`", own, rival)
     report.goal(f"{name}, against `sdpa`", rival / own, least=target)
 
 
 def mistral(report: Report) -> None:
-    config = MistralConfig(
-        vocab_size=1000,
-        num_hidden_layers=4,
-        hidden_size=256,
-        intermediate_size=896,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=64,
-        sliding_window=256,
-    )
     _compare(
         report,
         "Mistral, 4 layers, hidden 256, 8192 tokens, window 256",
-        AutoModel.from_config(config),
+        AutoModel.from_config(copy.deepcopy(SMALL_MISTRAL)),
         8192,
         3,
     )
+
+
+def compiled_whole(report: Report) -> None:
+    """The mask is made inside the graph."""
+    pm.hf.enable()
+    model = (
+        AutoModel.from_config(copy.deepcopy(SMALL_MISTRAL), attn_implementation="pymask")
+        .to(report.device)
+        .eval()
+    )
+    tokens, compiled = (
+        torch.randint(5, 1000, (1, 4096), device=report.device),
+        torch.compile(model, fullgraph=True),
+    )
+    with torch.no_grad():
+        work = [partial(each, tokens, use_cache=False) for each in (compiled, model)]
+        torch.testing.assert_close(work[0]()[0], work[1]()[0], atol=5e-3, rtol=5e-3)
+        times = seconds(report.device, *work)
+    report.table("The same Mistral, 4096 tokens", "Compiled whole", "Eager")
+    report.row("Forward pass", *map(duration, times))
+    report.compare("That Mistral at 4096 tokens, compiled whole", "itself, not compiled", *times)
+    report.goal("Mistral compiled whole, over eager code", times[0] / times[1], most=1.15)
+
+
+def attached(report: Report) -> None:
+    """The model's own step has the same keys to read, since the cache keeps them all."""
+    pm.hf.disable()
+    name, device = "HuggingFaceTB/SmolLM2-135M-Instruct", report.device
+    own, ours = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device) for _ in range(2))
+    pm.hf.attach(ours, pm.per_head([pm.sliding_window(size, sinks=4) for size in (32, 64, 128)]))
+    report.table("SmolLM2-135M, a decode step after 256 tokens", "Attached", "Its own")
+    for title, valid in (
+        ("One sample", torch.ones(1, 257, device=device).long()),
+        ("4 samples, padded", left_padding(4, 257, device)),
+    ):
+
+        def stepper(model: PreTrainedModel, valid: torch.Tensor = valid) -> Work:
+            cache = model(valid[:, :-1], valid[:, :-1]).cache
+            return lambda: (model(valid[:, -1:], valid, cache=cache), cache.crop(-1))
+
+        with torch.no_grad():
+            times = seconds(device, stepper(ours), stepper(own), rounds=15)
+        report.row(title, *map(duration, times))
+        report.compare(f"SmolLM2-135M decodes under `attach`: {title.lower()}", "its own mask", *times)
+        report.goal(
+            f"{title}: a decode step under `attach`, over the model's own", times[0] / times[1], most=1.1
+        )
 
 
 def _windowed_forward(name: str, implementation: str, length: int, device: torch.device) -> Work:
@@ -111,6 +168,8 @@ def without_sdpa(report: Report) -> None:
         ]
         peaks.append(in_fresh_process(peak_without_attention, name, str(report.device)))
         report.row(title, duration(own), duration(rival), *map(size, peaks))
+        report.compare(f"A small {title}, 4096 tokens, window 128", "`eager`", own, rival)
+        report.compare("Its peak memory", "`eager`", *peaks[:2], size)
         report.goal(f"{title}, against `eager`", rival / own, least=3)
         report.goal(f"{title}: peak memory of `eager` over pymask's", peaks[1] / peaks[0], least=10)
         report.goal(f"{title}, 4k to 16k tokens: growth of peak memory", peaks[2] / peaks[0], most=5)
@@ -125,11 +184,15 @@ def pretrained(report: Report) -> None:
     )
     valid = left_padding(4, 512, report.device)
     with torch.no_grad():
-        step, mask = seconds(
+        pm.hf.disable()
+        work = partial(model, valid, valid)
+        enabled, step, mask = seconds(
             report.device,
-            partial(model, valid, valid),
+            pm.hf.enabled()(work),
+            work,
             partial(theirs, valid, 512, None, torch.bool),
             rounds=3,
         )
+    report.compare("SmolLM2-135M, 4 x 512 tokens, under `sdpa` after `enable()`", "`sdpa`", enabled, step)
     report.table("SmolLM2-135M, 4 x 512 tokens", "Forward pass", "transformers' mask", "Share")
     report.row("sdpa", duration(step), duration(mask), percent(mask / step))

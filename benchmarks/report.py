@@ -2,10 +2,17 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
+
+COMPARISON = "Work", "Rival", "pymask", "The rival", "Gain", "Range"
+
+
+def markdown_row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def two_figures(value: float) -> str:
@@ -39,19 +46,24 @@ def percent(share: float) -> Figure:
     return Figure(100 * share, lambda value: f"{two_figures(value)}%")
 
 
+def _spread(ratios: list[float]) -> str:
+    return f"{two_figures(min(ratios))} to {two_figures(max(ratios))}" if len(ratios) > 1 else ""
+
+
 class Report:
     """A suite's runs give the same rows and goals in the same order. The last run prints them."""
 
-    def __init__(self, device: torch.device, has_targets: bool = True, shrink: int = 1) -> None:
+    def __init__(self, device: torch.device, shrink: int = 1) -> None:
         self.device, self.shrink = device, shrink
         self.missed: list[str] = []
-        self._has_targets = has_targets
+        self.comparisons: dict[str, list[tuple[str, ...]]] = defaultdict(list)  # by suite
+        self._suite = ""
         self._results: list[tuple[str, ...]] = []
         self._runs: list[list[float]] = []
         self._is_last = True
 
     def run(self, suite: Callable[["Report"], None], runs: int) -> None:
-        self._runs = []
+        self._runs, self._suite = [], suite.__name__
         for run in range(runs):
             self._runs.append([])
             self._is_last = run == runs - 1
@@ -68,29 +80,42 @@ class Report:
         self.row(*headings)
         self.row(*["---"] * len(headings))
 
-    def row(self, *cells: object) -> None:
-        shown = [
+    def _shown(self, cell: object) -> str:
+        return (
             cell.show(statistics.median(self._record(cell.value))) if isinstance(cell, Figure) else str(cell)
-            for cell in cells
-        ]
+        )
+
+    def row(self, *cells: object) -> None:
+        line = markdown_row(map(self._shown, cells))
         if self._is_last:
-            print("|", " | ".join(shown), "|", flush=True)
+            print(line, flush=True)
+
+    def compare(
+        self, work: str, rival: str, own: float, theirs: float, unit: Callable[[float], Figure] = duration
+    ) -> None:
+        """Keeps a row for the performance page."""
+        figures, gains = [self._shown(unit(each)) for each in (own, theirs)], self._record(theirs / own)
+        gain = f"{two_figures(statistics.median(gains))}x"
+        if float(gain[:-1]) < 0.95:
+            gains = [1 / each for each in gains]
+            gain = f"**{two_figures(statistics.median(gains))}x worse**"
+        if self._is_last:
+            self.comparisons[self._suite].append((work, rival, *figures, gain, _spread(gains)))
 
     def goal(
-        self, work: str, ratio: float, *, least: float = 0, most: float = math.inf, on: str = "cpu"
+        self, work: str, ratio: float, *, least: float = -math.inf, most: float = math.inf, on: str = "cpu"
     ) -> None:
         """A ratio, with a target if it has one and this is the kind of device that it was set for."""
         ratios = self._record(ratio)
         if not self._is_last:
             return
         median, target = statistics.median(ratios), ""
-        if self._has_targets and self.device.type == on and (least or most < math.inf):
-            target = f"≥ {least:g}x" if least else f"≤ {most:g}x"
+        if self.device.type == on and (least, most) != (-math.inf, math.inf):
+            target = f"≥ {least:.3g}x" if most == math.inf else f"≤ {most:g}x"
             if not least <= median <= most:
                 self.missed.append(work)
                 target += f" **missed** at {median:.3f}x"
-        spread = f"{two_figures(min(ratios))} to {two_figures(max(ratios))}" if len(ratios) > 1 else ""
-        self._results.append((work, f"{two_figures(median)}x", spread, target))
+        self._results.append((work, f"{two_figures(median)}x", _spread(ratios), target))
 
     def summary(self) -> None:
         self.table("Work", "Median", "Range", "Target")

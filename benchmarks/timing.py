@@ -1,16 +1,20 @@
 """Timing and peak memory, on any device."""
 
+import ast
 import math
+import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 Work = Callable[[], object]
+Result = TypeVar("Result")
 
 
 def _elapsed(work: Work, calls: int, device: torch.device) -> float:
@@ -76,11 +80,12 @@ def peak_bytes(device: torch.device, work: Work) -> int:
     return resident("VmHWM") - before
 
 
-def in_fresh_process(function: Callable[..., float], *arguments: object) -> float:
-    """Freed memory that the allocator still holds would hide part of a peak."""
+def in_fresh_process(function: Callable[..., Result], *arguments: object, **variables: str) -> Result:
+    """Calls a function in a new process with these variables set. No freed memory hides a peak there."""
     module = function.__module__
     code = f"import {module}; print({module}.{function.__name__}(*{arguments!r}))"
-    return float(subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1])
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=os.environ | variables)
+    return ast.literal_eval(printed.splitlines()[-1])
 
 
 def geometric_mean(values: Iterable[float]) -> float:
