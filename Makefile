@@ -13,18 +13,19 @@ RELEASE_NVCC := $(abspath $(RELEASE_CUDA))/bin/nvcc
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 SANITIZED_TESTS := tests/csrc/test_kernels.py tests/csrc/test_kernel_edges.py tests/csrc/test_simulated_cuda.py \
-	tests/csrc/test_fuzz.py
+	tests/csrc/test_fuzz.py tests/attention/test_clusters.py::test_clusters_hold_each_seen_cell_once_and_no_other
 
 .PHONY: demo test sanitize fuzz plant-faults mutate test-transformers sweep lint machine-code bench \
 	bench-warm-memory bench-huge-pages gallery wheel wheel-check test-release-ptx gpu-check gpu-rehearsal test-mock-gpu \
-	test-flex-gpus test-quick format
+	test-flex-gpus test-quick test-oldest-torch test-newest-torch format
 
 demo:
 	@$(MAKE) -s -q $(VENV)/.built || $(MAKE) --no-print-directory $(VENV)/.built-for-demo
 	$(BIN)/python -m pymask
 
 # The workers share their cores, which threads that spin while they wait would waste.
-test test-quick sanitize test-mock-gpu test-flex-gpus: export OMP_WAIT_POLICY ?= passive
+test sanitize: export OMP_WAIT_POLICY ?= passive
+test-%: export OMP_WAIT_POLICY ?= passive
 test: $(READY)
 	$(RUN) python -m pytest -q -n 2 $(ARGS)
 	$(MAKE) --no-print-directory sanitize
@@ -36,13 +37,18 @@ test-quick: $(READY)
 	$(RUN) python -m pytest -q -n 2 --quick $(ARGS)
 
 test-mock-gpu: $(MOCK_READY)
-	PYMASK_REQUIRE_CUDA=1 $(MOCK) python -m pytest -q -n 2 -rsfE -m gpu $(ARGS)
+	PYMASK_REQUIRE_CUDA=1 $(MOCK) python -m pytest -q -n 2 -rsfE -m "gpu and not slow_on_mock and not diffusers" $(ARGS)
 	$(MOCK) --interpret python -m pytest -q -n 2 tests/attention/test_flex_interpreted.py
 
 test-flex-gpus: $(MOCK_READY)
-	for sm in 80 86 100; do \
+	for sm in 80 86 90 100; do \
 		$(MOCK) --sm $$sm python -m pytest -q -n 2 -m gpu tests/outputs/test_mask_mod_gpu.py || exit; \
 	done
+
+# One build of pymask serves every torch.
+test-oldest-torch test-newest-torch: test-%-torch: build/%-torch/.installed $(VENV)/.built
+	PATH="$(abspath $(<D))/bin:$$PATH" PYTHONPATH=$(CURDIR) python -m pytest -q -n 2 -m "not toolchain" $(ARGS)
+	$(if $(filter newest,$*),$(MAKE) --no-print-directory test-mock-gpu MOCK_VENV=$(<D) ARGS="-m gpu")
 
 fuzz:
 	PYMASK_TEST_EXAMPLES=$(or $(EXAMPLES),5000) $(MAKE) sanitize
@@ -76,9 +82,8 @@ machine-code: $(READY)
 bench: $(READY)
 	$(RUN) python -m benchmarks $(ARGS)
 
-# Gives the rivals what pymask gives itself: huge pages, and freed memory that malloc keeps.
 bench-warm-memory bench-huge-pages: $(READY)
-	$(RUN) THP_MEM_ALLOC_ENABLE=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=68719476736 python -m benchmarks prefill $(ARGS)
+	$(RUN) python -m benchmarks warm_prefill $(ARGS)
 
 gallery: $(READY)
 	$(BIN)/python tools/gallery.py docs/gallery.png
@@ -110,12 +115,19 @@ $(MOCK_VENV)/.installed: requirements-mock.txt
 	$(MOCK_VENV)/bin/pip install -q -r requirements-mock.txt
 	touch $@
 
+build/oldest-torch/.installed: TORCH = torch==2.10.0
+build/newest-torch/.installed: TORCH = --upgrade torch
+build/%-torch/.installed: requirements-test.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(TORCH) wrapt -r requirements-test.txt
+	touch $@
+
 $(VENV)/.created: requirements-demo.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements-demo.txt
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.created requirements-dev.txt
+$(VENV)/.installed: $(VENV)/.created requirements-dev.txt requirements-test.txt
 	$(BIN)/pip install -q -r requirements-dev.txt
 	touch $@
 

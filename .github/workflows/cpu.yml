@@ -20,12 +20,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - name: Install nvcc
-        run: |
-          wget -q https://developer.download.nvidia.com/compute/cuda/repos/ubuntu2404/x86_64/cuda-keyring_1.1-1_all.deb -O /tmp/keyring.deb
-          sudo dpkg -i /tmp/keyring.deb
-          sudo apt-get update
-          sudo apt-get install -y cuda-nvcc-13-0 cuda-cudart-dev-13-0
+      - uses: ./.github/actions/nvcc
       - uses: mamba-org/setup-micromamba@v2
       - run: |
           PATH="$CUDA_HOME/bin:$PATH" .ci/run
