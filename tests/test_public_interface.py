@@ -14,6 +14,7 @@ from cases import random_case, seeds
 from hypothesis import given
 
 import pymask as pm
+from pymask._lazy import flattening
 
 DATA = Path(__file__).parent / "data"
 
@@ -64,6 +65,29 @@ def test_a_pickle_from_0_1_0_still_loads():
     for old, new in zip(saved, every_pattern(), strict=True):
         assert repr(old) == repr(new)
         assert torch.equal(old.to_dense(6), new.to_dense(6))
+
+
+def every_lazy_mask():
+    """Every primitive and kind of axis, in whole masks and in views."""
+    ids, table = torch.tensor([[0, 0, 1, 1, 1, 2], [0, 1, 1, 2, 2, 2]]), torch.eye(3, dtype=torch.bool)
+    by_row = pm.key_ranges(ids, ids + 3) & pm.query_padding(ids > 0) | pm.from_dense(table, block_size=2)
+    return [
+        *(mask.to_lazy(6) for mask in every_pattern()),
+        pm.per_head([by_row, pm.selected(ids[..., None], block_size=(1, 2))]).to_lazy(6)[1:, :, 2:],
+        pm.tree([-1, 0, 0], start=torch.tensor([2, 3])).to_lazy(2, 6, dtype=torch.bfloat16),
+        pm.causal().to_lazy(6, q_indices=ids, kv_indices=ids - 1),
+        ~pm.causal().to_lazy(3, 4, q_offset=torch.tensor([0, 1]), kv_offset=-2, batch_size=2),
+    ]
+
+
+def test_a_pickle_of_lazy_masks_from_0_3_0_still_loads():
+    stored = (DATA / "lazy-masks-0.3.0.pickle").read_bytes()
+    for (old, cells), new in zip(pickle.loads(stored), every_lazy_mask(), strict=True):
+        assert old.tolist() == cells == new.tolist()
+        assert (type(old), old.dtype) == (type(new), new.dtype)
+    words = {word for _, word, _ in pickletools.genops(stored) if isinstance(word, str)}
+    assert words >= set(flattening._KINDS.values())
+    assert {word for word in words if "pymask" in word} == {"pymask"}
 
 
 def test_a_pickle_names_nothing_private():
