@@ -291,14 +291,30 @@ def new_wrapper_tensor(kind: type[_Tensor], *layout: Any, **options: Any) -> _Te
     return tensor
 
 
+def refuse_as_data(kind: type[Tensor]) -> object:
+    """Makes `plain.data = wrapper` raise while the result is kept, since reading `plain` would crash.
+
+    The assignment asks no subclass on its right. It does call this op, and only subclasses have this key.
+    """
+    op, key = torch.ops.aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
+    library, original = torch.library.Library("aten", "IMPL"), torch.library.get_kernel(op, key)
+
+    def kernel(keys: Any, tensor: Tensor, other: Tensor) -> Any:
+        is_refused = isinstance(other, kind) and not isinstance(tensor, kind)
+        return not is_refused and original.call_boxed(keys, tensor, other)
+
+    library.impl(op, kernel, key, with_keyset=True)
+    return library
+
+
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that a call of an op may write into. Collectives do not declare theirs."""
-    schema = op._schema
+    """The arguments that an op may write into, now or by an alias. Collectives and `set_` declare too few."""
+    schema, writes_all = op._schema, op.namespace == "c10d" or op.overloadpacket is torch.ops.aten.set_
     given = dict(zip([argument.name for argument in schema.arguments], args, strict=False)) | kwargs
     return [
         given.get(argument.name)
         for argument in schema.arguments
-        if op.namespace == "c10d" or (argument.alias_info is not None and argument.alias_info.is_write)
+        if writes_all or (argument.alias_info is not None and argument.alias_info.is_write)
     ]
 
 

@@ -207,6 +207,7 @@ class LazyMask(Tensor):
 
 
 _DATA: Any = Tensor.data
+_DATA_GUARD = _compat.HAS_WRAPPER_TENSORS and _compat.refuse_as_data(LazyMask)
 
 
 def wrap(view: View, offset: Tensor | None = None) -> LazyMask:

@@ -10,6 +10,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
 from cases import DTYPES, assert_same_bits, random_case, seeds
 from hypothesis import given
 
@@ -225,6 +226,7 @@ def test_an_expanded_table_is_not_copied_out():
         lambda x: x.share_memory_().zero_(),
         lambda x: x.apply_(lambda _: False),
         lambda x: x.data.zero_(),
+        lambda x: torch.empty(0, dtype=torch.bool).set_(x).zero_(),
         lambda x: copy.copy(x).zero_(),
         lambda x: x.view(torch.uint8).zero_(),
         lambda x: torch._foreach_zero_([x]),
@@ -270,6 +272,22 @@ def test_it_can_be_given_other_sizes_or_memory(change):
 def test_what_reads_its_memory_directly_raises(read):
     with pytest.raises(RuntimeError, match="data pointer"):
         read(MASK.to_lazy(6))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_plain_tensor_cannot_take_it_as_its_data(mode):
+    with mode():
+        plain = torch.ones(3, dtype=torch.bool)
+        with pytest.raises(RuntimeError, match="incompatible tensor type"):
+            plain.data = MASK.to_lazy(6)
+        assert plain.tolist() == [True] * 3
+
+
+def test_other_subclasses_can_still_be_data():
+    with FakeTensorMode():
+        layer = torch.nn.Linear(2, 2)
+        layer.weight.data = torch.zeros(3, 2)
+    assert layer.weight.shape == (3, 2)
 
 
 def test_gradients_pass_through_it():
