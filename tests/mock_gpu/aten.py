@@ -92,7 +92,8 @@ class _Kernel:
             if any(torch.is_tensor(each) and each.is_cpu and each.dim() for each in args):
                 raise RuntimeError(f"Expected all tensors to be on the same device, in {self.name}")
             # The meta kernel of this one takes fewer dtypes than the real one.
-            return self.like(self.on_cpu if self.name == "_grouped_mm" else self.on_meta, args, kwargs)
+            model = self.on_cpu if self.name == "_grouped_mm" else self.on_meta
+            return self.like(fused_attention.SIZES.get(self.name, model), args, kwargs)
         # The real kernel takes no Python number in a tensor's place.
         like = next(filter(torch.is_tensor, args), None)
         args = self.with_tensors(args, lambda number: torch.ones((), dtype=torch.result_type(like, number)))

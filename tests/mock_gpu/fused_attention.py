@@ -10,9 +10,25 @@ _SEEDS = {
     "_scaled_dot_product_efficient_attention": 2,
     "_scaled_dot_product_cudnn_attention": 6,
     "_flash_attention_forward": 2,
+    "_cudnn_attention_forward": 6,
 }
 OPS = {*_SEEDS, *(name.removesuffix("_forward") + "_backward" for name in _SEEDS)}
 _SCORES_AT_ONCE = 2**22
+
+
+def _cudnn_forward_sizes(args, _):
+    query, _, value, _, *sequences = args[:8]
+    tokens, heads, _ = query.shape
+    output, lse = query.new_empty(tokens, heads, value.shape[2]), torch.empty(heads, tokens, device="meta")
+    seed, offset = torch.empty(2, dtype=torch.int64, device="meta")
+    return output, lse, *sequences, seed, offset, query.new_empty(0)
+
+
+# Tensors with the sizes of each result, for the varlen ops of cuDNN, which have no meta kernels.
+SIZES = {
+    "_cudnn_attention_forward": _cudnn_forward_sizes,
+    "_cudnn_attention_backward": lambda args, _: tuple(args[1:4]),
+}
 
 
 def run(name, given, result):
@@ -35,7 +51,9 @@ def run(name, given, result):
             each[part].transpose(0, 1)[None]
             for each, part in zip(tensors, (rows, keys, keys, rows), strict=False)
         )
-        parts.append([each[0].transpose(0, 1) for each in _attend(given, seed, *own, is_varlen=True)])
+        parts.append(
+            [each[0].transpose(0, 1) for each in _attend(given, seed, *own, aligns_ends="flash" in name)]
+        )
     return [torch.cat(each) for each in zip(*parts, strict=True)]
 
 
@@ -43,7 +61,7 @@ def _slices(boundaries):
     return list(itertools.starmap(slice, itertools.pairwise(boundaries.tolist())))
 
 
-def _attend(given, seed, query, key, value, grad_output=None, is_varlen=False):
+def _attend(given, seed, query, key, value, grad_output=None, aligns_ends=False):
     (batch, heads, q_len, size), (key_heads, kv_len) = query.shape, key.shape[1:3]
     query = query.float()
     key, value = (each.float().repeat_interleave(heads // key_heads, 1) for each in (key, value))
@@ -61,8 +79,8 @@ def _attend(given, seed, query, key, value, grad_output=None, is_varlen=False):
         scores = query[:, :, rows] @ key.mT * scale
         if bias is not None:
             scores += bias.expand(-1, -1, q_len, -1)[:, :, rows]
-        # Varlen aligns a sequence's last query with its last key, and SDPA the first ones.
-        ahead = torch.arange(kv_len) - torch.arange(q_len)[rows, None] - (kv_len - q_len) * is_varlen
+        # Flash's varlen aligns a sequence's last query with its last key, and the others the first ones.
+        ahead = torch.arange(kv_len) - torch.arange(q_len)[rows, None] - (kv_len - q_len) * aligns_ends
         for bound, distance in ((left, -ahead), (right, ahead)):
             if bound is not None and bound >= 0:
                 scores.masked_fill_(distance > bound, -torch.inf)
