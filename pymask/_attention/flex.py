@@ -50,8 +50,9 @@ def mask_for(request: Request, heads: int) -> FlexMask:
     # Inductor cannot lower a mask_mod that captures a symbolic int.
     key_heads = _as_table(torch.arange(heads, dtype=torch.int32, device=geometry.device) // groups)
     lists: Any = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
-    mask = cast(Any, BlockMask).from_kv_blocks(
-        *(table.repeat_interleave(groups, dim=1) for table in lists),
+    counts, indices, full_counts, full_indices = (table.repeat_interleave(groups, dim=1) for table in lists)
+    mask = BlockMask.from_kv_blocks(
+        *(counts, indices, full_counts, full_indices),
         BLOCK_SIZE=BLOCK_SIZE,
         mask_mod=lambda sample, head, row, column: of_key_head(sample, key_heads[head], row, column),
         seq_lengths=geometry.shape()[2:],
