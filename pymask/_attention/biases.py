@@ -6,7 +6,9 @@ from torch import Tensor
 
 from .._backends.request import Request
 from .._core.geometry import CPU, Origin
+from .._core.tracing import has_values, mode_for
 from .._outputs.dense import write
+from .._outputs.sdpa import ROW_MULTIPLE
 from .plan import KvRanges, Partition, Tokens
 from .slicing import gather
 from .snapshot import CheckedRequest
@@ -44,6 +46,16 @@ def bias_from_bits(bits: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
 def for_query_heads(bias: Tensor, heads: int) -> Tensor:
     own = bias.shape[1]
     return bias if own == 1 or own == heads else bias.repeat_interleave(heads // own, dim=1)
+
+
+def with_aligned_rows(bias: Tensor) -> Tensor:
+    """The bias with rows of its own, in a layout that a GPU's memory-efficient kernel would not copy."""
+    if bias.is_cpu or not has_values(mode_for([bias])):  # Inductor aligns it itself
+        return bias
+    if all(step > 0 and step % ROW_MULTIPLE == 0 for step in bias.stride()[:3]):
+        return bias
+    keys = bias.shape[3]
+    return bias.new_empty(*bias.shape[:3], keys + -keys % ROW_MULTIPLE)[..., :keys].copy_(bias)
 
 
 def distances(queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:

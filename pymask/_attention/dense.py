@@ -44,6 +44,7 @@ def _anew(build: Callable[[], Bias]) -> Bias:
 
 
 def _bias(values: Tensor, geometry: Geometry, scoring: ScoreOptions) -> Bias:
+    values = biases.with_aligned_rows(values) if scoring.suits_sdpa() else values
     is_unseen = biases.unseen_keys(values) if values.is_cpu and geometry.mode is not ATEN_ONLY else None
     # What a row without keys gives depends on SDPA's backend, so it is opened and then zeroed.
     is_empty = biases.empty_rows(values)
@@ -246,7 +247,9 @@ def _sdpa_by_group(
             query, is_folded = by_key_head(query, key), True
             if bias is not None and not bias.shape[1] == bias.shape[2] == 1:
                 by_head = bias.expand(-1, groups if bias.shape[1] == 1 else heads, rows, -1)
-                bias = by_head.reshape(bias.shape[0], -1, groups * rows, bias.shape[3])
+                bias = biases.with_aligned_rows(by_head).reshape(
+                    bias.shape[0], -1, groups * rows, bias.shape[3]
+                )
     is_decoding = (
         query.is_cuda
         and not is_dynamo_compiling()

@@ -11,6 +11,8 @@ from .._core.primitives import ignores_query
 from .dense import write
 from .proofs import prove_is_causal
 
+ROW_MULTIPLE = 8  # the memory-efficient kernel copies a mask whose row stride is no multiple of this
+
 
 def to_sdpa(request: Request, dtype: torch.dtype, allow_sync: bool) -> dict[str, Any]:
     checks.mask_dtype(dtype)
@@ -26,9 +28,9 @@ def sdpa_tensor(request: Request, dtype: torch.dtype) -> Tensor:
     shape = (batch, heads, 1 if ignores_query(request.lowered()) else rows, columns)
     if dtype is torch.bool:
         return write(request, shape)
-    if not request.geometry.has_values() or columns % 8 == 0:
+    if not request.geometry.has_values() or columns % ROW_MULTIPLE == 0:
         return write(request, shape, dtype, float("-inf"))
-    # The memory-efficient kernel copies a mask whose row stride is not a multiple of 8.
     checks.output_size(*shape)
-    wider = torch.empty(*shape[:3], columns + -columns % 8, dtype=dtype, device=request.geometry.device)
+    stride = columns + -columns % ROW_MULTIPLE
+    wider = torch.empty(*shape[:3], stride, dtype=dtype, device=request.geometry.device)
     return write(request, shape, dtype, float("-inf"), out=wider[..., :columns])

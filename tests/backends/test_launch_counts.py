@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu_cases import attend, inputs, places, recorded_methods
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pymask as pm
 
@@ -21,6 +22,8 @@ def usual(name):
         "ids": pm.causal() & pm.documents(tokens // 700 * 5 % 7),
         "cu_seqlens": pm.causal() & pm.documents(cu_seqlens=places(5) * 1024),
         "window": pm.sliding_window(512) & pm.documents(position_ids=tokens % 700) & pm.padding(tokens > 30),
+        "odd window": pm.sliding_window(501) & pm.padding(tokens > 30),
+        "heads": pm.per_head([pm.causal(), pm.sliding_window(501)] * 4) & pm.padding(tokens > 30),
     }[name]
 
 
@@ -34,6 +37,14 @@ def cost_of(work):
         work()
     print(dict(counts))
     return counts
+
+
+def launches_of_sdpa():
+    """Of a decode step under a ready mask. It is 1, or 3 where torch's kernel splits the keys."""
+    tensors = inputs(1, LENGTH, batch=2, heads=(8, 8))
+    bias = tensors[0].new_zeros(2, 1, 1, LENGTH)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        return cost_of(lambda: F.scaled_dot_product_attention(*tensors, bias))["launches"]
 
 
 @pytest.mark.parametrize("name", ["causal", "padded", "position_ids", "ids"])
@@ -83,9 +94,13 @@ def test_each_later_layer_of_training_under_a_lazy_mask(name, fresh_dynamo):
 
 
 @pytest.mark.parametrize("heads", [(32, 8), (8, 8)])
-@pytest.mark.parametrize("name", ["padded", "window"])
-def test_each_later_layer_of_a_decode_step_under_a_lazy_mask(name, heads):
-    lazy, tensors = usual(name).to_lazy(1, LENGTH), inputs(1, LENGTH, batch=2, heads=heads)
-    counts = cost_of(lambda: F.scaled_dot_product_attention(*tensors, lazy, enable_gqa=True))
-    assert 0 < counts["launches"] <= 2
+@pytest.mark.parametrize("length", [LENGTH, LENGTH - 3])
+@pytest.mark.parametrize("name", ["padded", "window", "odd window", "heads"])
+def test_each_later_layer_of_a_decode_step_under_a_lazy_mask(name, length, heads):
+    lazy, tensors = usual(name).to_lazy(1, length), inputs(1, length, batch=2, heads=heads)
+    attention = (
+        pm.attention if name == "heads" else F.scaled_dot_product_attention
+    )  # which takes no key heads
+    counts = cost_of(lambda: attention(*tensors, lazy, enable_gqa=True))
+    assert 0 < counts["launches"] <= launches_of_sdpa() + 1
     assert counts["syncs"] == counts["uploads"] == 0
