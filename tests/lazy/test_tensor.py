@@ -10,9 +10,9 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._subclasses.fake_tensor import FakeTensorMode
 from cases import DTYPES, assert_same_bits, random_case, seeds
 from hypothesis import given
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import pymask as pm
 from pymask._lazy.sdpa import described
