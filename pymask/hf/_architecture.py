@@ -147,7 +147,10 @@ def limits_of(model: Any) -> Limits:
         reason = _IGNORES_POSITIONS
     counters = [each for each in modules if hasattr(each, "create_position_ids_from_inputs_embeds")]
     first_position = counters[0].padding_idx + 1 if counters else 0
-    return Limits(reason, first_position, is_dense=not has_shared_attention, is_absolute=is_absolute)
+    floor_scale = model.config.floor_scale if getattr(model.config, "attn_temperature_tuning", False) else 0
+    return Limits(
+        reason, first_position, not has_shared_attention, is_absolute=is_absolute, floor_scale=floor_scale
+    )
 
 
 def _why_tokens_mix(stack: Any) -> str:

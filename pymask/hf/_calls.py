@@ -24,6 +24,7 @@ class Limits(NamedTuple):
     is_dense: bool = False  # it adds the mask to scores of its own
     is_absolute: bool = False  # it embeds positions, so each document must be given its own
     is_multimodal: bool = False  # and builds the masks of its text stack
+    floor_scale: int = 0  # in a row this long, Llama 4 scales each query by its column
 
 
 class Call(NamedTuple):
@@ -160,14 +161,17 @@ def _outside(model: Any, call: Call | None) -> Call | None:
 
 def check(call: Call, arguments: dict[str, Any]) -> None:
     """Says so if the call is packed, and its documents will not give what they give alone."""
-    packing, first_position, given = _why_not_packed(call), call.limits.first_position, call.attention_mask
+    limits, given = call.limits, call.attention_mask
     is_ready = given is not None and not (isinstance(given, Tensor) and given.dim() <= 2)
     has_boundaries = call.packing.cu_seq_lens_q is not None
-    if not (packing or first_position or (is_ready and has_boundaries)):
+    if not (
+        _why_not_packed(call) or limits.first_position or limits.floor_scale or (is_ready and has_boundaries)
+    ):
         return
     tokens, cache = tokens_of(arguments), cache_of(arguments)
     if tokens is None or not reads_text(call.model.config) or (is_ready and not has_boundaries):
         return
+    packing = _why_not_packed(call, tokens.q_len)
     if not tokens.can_be_read():
         if packing and has_boundaries:
             _warn(type(call.model).__name__, packing)
@@ -186,13 +190,15 @@ def check(call: Call, arguments: dict[str, Any]) -> None:
         raise misfit(
             f"that ends at {int(boundaries[0][-1])}, beside a ready mask of {batch} x {q_len} tokens"
         )
-    if (packing or first_position) and (
+    if (packing or limits.first_position) and (
         is_split if is_ready else find_documents(call.packing, tokens) is not None
     ):
         warn_of_limits(call, tokens)
 
 
-def _why_not_packed(call: Call) -> str:
+def _why_not_packed(call: Call, q_len: int = 0) -> str:
+    if call.limits.floor_scale and q_len >= call.limits.floor_scale:
+        return f"its attention temperature follows the column in a row of {call.limits.floor_scale} or more"
     if not call.limits.packing and call.limits.is_absolute and call.packing.position_ids is None:
         return "it embeds positions, and was given no position_ids"
     return call.limits.packing
@@ -200,9 +206,11 @@ def _why_not_packed(call: Call) -> str:
 
 def warn_of_limits(call: Call, tokens: Tokens) -> None:
     """For a call that is packed."""
-    reason, first = _why_not_packed(call), call.limits.first_position
+    reason, first = _why_not_packed(call, tokens.q_len), call.limits.first_position
     if first and not reason:
         positions = call.packing.positions(tokens.batch, tokens.q_len, tokens.device)
+        if positions is not None and (valid := tokens.valid_up_to(tokens.q_len)) is not None:
+            positions = torch.where(valid, positions, -1)
         if positions is None or not (positions == first).any() or (positions == 0).any():
             reason = f"it counts positions from {first}. Start each document's position_ids there"
     if reason:

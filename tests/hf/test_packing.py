@@ -1,5 +1,6 @@
 """Under attn_implementation="pymask", packed documents stay apart, and nothing else is split."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -155,6 +156,24 @@ def test_a_model_that_cannot_keep_documents_apart_says_so(name, options, reason)
         model(batch["input_ids"], position_ids=torch.arange(13)[None])
         if name == "roberta":
             model(batch["input_ids"], position_ids=batch["position_ids"] + 2)
+            valid = torch.arange(13)[None] < 12
+            model(batch["input_ids"], valid, position_ids=(batch["position_ids"] + 2) * valid)
+
+
+@pytest.mark.parametrize("attention", ["pymask", "sdpa"])
+@pytest.mark.parametrize("floor_scale", [13, 14])
+def test_llama_4_says_when_its_temperature_follows_the_column(attention, floor_scale):
+    needs_version("5", "this model builds its own masks")
+    model = tiny("llama4_text", attention, floor_scale=floor_scale, attn_temperature_tuning=True)
+    batch = flattened()
+    with warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as stack:
+        warnings.simplefilter("always")
+        if attention == "sdpa":
+            stack.enter_context(pm.hf.attach(model))
+        first = -len(DOCUMENTS[-1])
+        last, alone = model(**batch).logits[:, first:], model(batch["input_ids"][:, first:]).logits
+    has_warned = any("temperature" in str(each.message) for each in caught)
+    assert has_warned == (floor_scale == 13) == (not torch.allclose(last, alone, atol=1e-5))
 
 
 @pytest.mark.parametrize(
