@@ -42,8 +42,8 @@ def attach(
     """Makes the ordinary calls of `model`, `generate` included, attend under `mask`.
 
     Each call's own padding and documents, and each layer's own window or chunks, apply too. Patterns of
-    positions count real tokens from the start of their document, and token tensors follow the columns of
-    `input_ids`. A generated token is valid, joins the last document and belongs to no group.
+    positions count real tokens from the start of each of the call's documents, and token tensors follow the
+    columns of `input_ids`. A generated token is valid, joins the last document and belongs to no group.
 
     Args:
         model: A transformers model, or a module that wraps one. Its attention implementation is "eager",
