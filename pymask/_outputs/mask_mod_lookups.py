@@ -161,14 +161,18 @@ class LookupWriter:
     def byte_of(self, read: Callable[[int], int], shape: Sequence[int], row: int, column: int) -> int:
         """Tests a byte of a flat `[B, H, rows, columns]`, whose columns are a multiple of ALIGNMENT."""
         samples, heads, rows, vectors = *shape[:3], shape[3] // ALIGNMENT
-        start = self.emit("mul", row, self.script.number(self.scalar(vectors)))
+        size = samples * heads * rows * shape[3] + self.one_block_of(shape[3])
+        dtype = torch.int32 if statically_known_true(size < 2**30) else torch.int64
+
+        def offset(index: int, pitch: int) -> int:
+            count = self.emit("mul", index, self.script.number(self.scalar(pitch).to(dtype)))
+            return self.emit("mul", count, self.script.constant(ALIGNMENT))
+
+        # The row comes last, since the sum is a vector until then and a tile afterwards.
         for index, count, pitch in ((B_IDX, samples, heads * rows * vectors), (H_IDX, heads, rows * vectors)):
             if count > 1:
-                start = self.emit(
-                    "add", start, self.emit("mul", index, self.script.number(self.scalar(pitch)))
-                )
-        index = self.emit("add", self.emit("mul", start, self.script.constant(ALIGNMENT)), column)
-        return self.emit("ne", read(index), self.script.constant(0))
+                column = self.emit("add", offset(index, pitch), column)
+        return self.emit("ne", read(self.emit("add", offset(row, vectors), column)), self.script.constant(0))
 
     def ranges(self, test: p.Ranges | p.Selection) -> int:
         """Tests the key against a list of ranges, by comparing each, by a table or by a search."""

@@ -21,7 +21,8 @@ from pymask._attention.flex import _kernel_options
 
 NAMES = list(flex_cases("cpu"))
 # Over both kernels, a thread may spill this much more than under the mask_mod by hand. A register is 4 bytes.
-MORE_SPILLED_BYTES = 128 if mock_gpu.CAPABILITY == 90 else 256
+# The mask_mods are tuned for one GPU and the Triton of one torch.
+MORE_SPILLED_BYTES = 128 if mock_gpu.CAPABILITY == 90 and torch.__version__ < "2.12" else 256
 
 
 def test_every_pattern_has_a_case():
