@@ -109,7 +109,6 @@ void produce_formula(const Geometry& geometry, const Plane& plane, Span rows, co
   };
   Scanner scanner(geometry, plane, kWordKeys);
   std::vector<Run> runs;
-  int64_t first, last;
   const auto add = [&](Span cells, TileState state, Shared shared, uint64_t seeing) {
     if (state != kPartial && !runs.empty() && runs.back().state == state) {
       runs.back().cells.end = cells.end;
@@ -126,11 +125,11 @@ void produce_formula(const Geometry& geometry, const Plane& plane, Span rows, co
       const TileState own = !shared.some                    ? kEmpty
                             : shared.every == all_of(cells) ? kFull
                                                             : kPartial;
-      add(cells, own, shared, own == kPartial ? scanner.rows_seeing(word, last - first) : 0);
+      add(cells, own, shared, own == kPartial ? scanner.rows_seeing(word) : 0);
     }
   };
-  for (first = rows.begin; first < rows.end; first += kGroupRows) {
-    last = lesser(first + kGroupRows, rows.end);
+  for (int64_t first = rows.begin; first < rows.end; first += kGroupRows) {
+    const int64_t last = lesser(first + kGroupRows, rows.end);
     scanner.select({first, last});
     runs.clear();
     scanner.scan([](Span) { return false; }, visit);

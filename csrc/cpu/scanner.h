@@ -56,7 +56,7 @@ class Scanner {
   // Selects up to kMostGroupRows rows.
   void select(Span rows) {
     loops::poll();
-    const int64_t count = rows.end - rows.begin;
+    const int64_t count = selected_ = rows.end - rows.begin;
     for (int64_t i = 0; i < count; ++i)
       rows_[i] = geometry_.rows.token(plane_.sample, rows.begin + i);
     for_each_test([&](int, const Step& step, Test& test) {
@@ -127,13 +127,13 @@ class Scanner {
     return whole & Shared{all, all};
   }
 
-  // Of the first `count` selected rows, up to 64, at least those that see a key of the word.
-  uint64_t rows_seeing(int64_t word, int64_t count) const {
+  // Of the selected rows, which must be at most 64, at least those that see a key of the word.
+  uint64_t rows_seeing(int64_t word) const {
     uint64_t stack[kMaxDepth];
     return evaluate(plane_, stack, [&](int i) {
       const Test& test = tests_[i];
       const bool is_unknown = test.entries || plane_.steps[i].negate;
-      return is_unknown ? UINT64_MAX : test.keys.rows_meeting(word, test.sides, count);
+      return is_unknown ? UINT64_MAX : test.keys.rows_meeting(word, test.sides, selected_);
     });
   }
 
@@ -188,6 +188,7 @@ class Scanner {
   std::vector<Test> tests_;
   std::vector<std::vector<Bounds>> levels_;  // a node of level n covers 2^n words
   Token rows_[kMostGroupRows];
+  int64_t selected_ = 0;  // how many of those
 };
 
 }  // namespace pymask::cpu
