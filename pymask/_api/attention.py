@@ -12,10 +12,10 @@ from .._backends.request import Request
 from .._core import checks
 from .._core.operands import TensorLike
 from .._core.pattern import Formula
-from .._core.tracing import ATEN_ONLY, mode_for
+from .._core.tracing import mode_for
 from .._lazy import sdpa as lazy
 from .._lazy.description import Description
-from .._lazy.tensor import LazyMask, warn_if_large
+from .._lazy.tensor import LazyMask, can_be_lazy, warn_if_large
 from .._mask import Mask
 from .._patterns.tables import FromDense
 
@@ -68,8 +68,7 @@ def attention(
         TypeError: An argument has the wrong type or dtype, or a tensor is nested.
         ValueError: A shape, device or value is wrong, or the named method cannot serve the call.
     """
-    # Under export and vmap, to_lazy gives a plain tensor.
-    if not isinstance(mask, (Mask, LazyMask)) and not (isinstance(mask, Tensor) and mode_for() is ATEN_ONLY):
+    if not isinstance(mask, (Mask, LazyMask)) and (not isinstance(mask, Tensor) or can_be_lazy(mode_for())):
         raise TypeError(
             f"mask must be a pymask.Mask or a lazy mask, got {checks.describe(mask)}. "
             "from_mask_mod makes one from a function, and from_dense from a tensor"

@@ -86,7 +86,7 @@ def _pinned(func: Any, mask: View, device: torch.device | None = None) -> View |
 def _empty_like(func: Any, mask: View, **options: Any) -> View | None:
     """Any cells will do. `copy_` can then give it a description, as the hooks that offload tensors do."""
     size, storage = mask.layout.size, mask.storage
-    if len(size) < 2 or options.get("dtype") not in (None, storage.values.dtype):
+    if storage.planes is None or len(size) < 2 or options.get("dtype") not in (None, storage.values.dtype):
         return None
     if options.get("layout") not in (None, torch.strided):
         return None

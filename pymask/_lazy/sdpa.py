@@ -5,6 +5,7 @@ import contextlib
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_dynamo_compiling
 
 from .. import _compat
@@ -29,9 +30,9 @@ MOST_HIDDEN = -65504
 
 def described(mask: Tensor, size: tuple[int, ...], most_hidden: float = float("-inf")) -> Description | None:
     """Describes the cells that attend in `mask.expand(size)`, if it is lazy and holds no bias."""
-    if not isinstance(mask, LazyMask) or mask.requires_grad or not broadcasts(mask, size):
+    if not isinstance(mask, LazyMask) or mask.requires_grad or _must_be_read(mask):
         return None
-    if mode_for() is ATEN_ONLY:  # an export must read its input, which may be another mask later
+    if not broadcasts(mask, size):
         return None
     if is_dynamo_compiling():
         # A copy is described in plain Python, which dynamo need not trace.
@@ -47,6 +48,11 @@ def described(mask: Tensor, size: tuple[int, ...], most_hidden: float = float("-
             return None
         planes = shown
     return seen_in(planes, values, most_hidden) if planes.shape() == size else None
+
+
+def _must_be_read(mask: Tensor) -> bool:
+    """By torch's own ops: an export's input may be another mask later, and ours would drop a tangent."""
+    return mode_for() is ATEN_ONLY or (_compat.has_forward_ad() and unpack_dual(mask).tangent is not None)
 
 
 def attend(
@@ -66,8 +72,8 @@ def attend(
 
 
 def cells_of(mask: Tensor) -> Tensor:
-    """The plain tensor that a lazy mask stands for. An export can hold no op of ours, and gets the mask."""
-    return realize(mask) if isinstance(mask, LazyMask) and mode_for() is not ATEN_ONLY else mask
+    """The plain tensor that a lazy mask stands for, or the mask itself where torch must read that."""
+    return realize(mask) if isinstance(mask, LazyMask) and not _must_be_read(mask) else mask
 
 
 def seen_cells(mask: Tensor) -> Tensor:
@@ -96,11 +102,11 @@ def why_built(mask: Tensor) -> str:
         return f"{mask.view_.storage.cause} built it"
     if mode_for() is ATEN_ONLY:
         return "it is being exported, traced or mapped"
-    if mask.requires_grad:
-        return "it requires a gradient"
+    if mask.requires_grad or _must_be_read(mask):
+        return "it requires a gradient, or has a tangent"
     if mask.dtype is not torch.bool:
-        return "it holds other values than 0 and -inf, or is a view such as a transpose"
-    return "it was written to, or is a view such as a transpose"
+        return "it holds other values than 0 and -inf, or is a view that mixes its axes"
+    return "it was written to, or is a view that mixes its axes, such as a transpose"
 
 
 def scaled_dot_product_attention(

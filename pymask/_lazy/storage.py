@@ -53,6 +53,8 @@ class LazyStorage:
         self.has_warned = self.is_pinned = False
         self.is_graph_input = False  # a compiler can trace no write into it
         self.is_replayed = False  # a CUDA graph reads its description
+        # A CUDA graph made it, and each replay refills its description.
+        self.is_captured = isinstance(source, Planes) and source.description.is_captured
         self.hold(source, flat)
         # It passes through a compiled graph with each view, which can then find this storage again.
         self.token = carrier(0, self.device) if token is None else token
@@ -78,7 +80,8 @@ class LazyStorage:
 
     def shown_by(self, layout: Layout) -> Planes | None:
         """Describes a view, if it is not built and that can be done."""
-        if self.planes is None:
+        planes = self.current_planes()
+        if planes is None:
             return None
         if not self.is_traced and has_proxy_mode():
             raise RuntimeError(
@@ -86,7 +89,16 @@ class LazyStorage:
                 "inside the traced function, or use to_dense"
             )
         self._note_capture()
-        return shown_by(layout, self.planes)
+        return shown_by(layout, planes)
+
+    def current_planes(self) -> Planes | None:
+        """The description as it is now. No later replay changes it, or outdates a plan that it keeps."""
+        if self.planes is None or not self._is_refilled():
+            return self.planes
+        return self.planes._replace(description=self.planes.description.copied(Tensor.clone))
+
+    def _is_refilled(self) -> bool:
+        return self.is_captured and self.planes is not None and not is_capturing(self.device)
 
     def read(self, layout: Layout) -> Tensor:
         """A view's cells, which nobody may change. Unless it is built already, it stays a description."""
@@ -113,6 +125,11 @@ class LazyStorage:
         if self.is_graph_input:
             raise untraceable(cause)
         self._note_capture()
+        if self._is_refilled():
+            raise RuntimeError(
+                f"{cause} would build or change a lazy mask that a CUDA graph refills, so it would miss "
+                "later replays. Use its clone()"
+            )
         if self.is_replayed:
             raise RuntimeError(
                 f"{cause} would change a lazy mask whose description a CUDA graph reads, so a replay would "

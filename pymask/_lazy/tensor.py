@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate
 from .. import _compat
 from .._backends.ops import realize
 from .._backends.request import Request
-from .._core.tracing import ATEN_ONLY, EAGER, has_values, mode_for, statically_known_true
+from .._core.tracing import ATEN_ONLY, EAGER, TRANSFORMED, Mode, has_values, mode_for, statically_known_true
 from .._outputs.dense import write
 from . import ops
 from .description import describe
@@ -166,7 +166,7 @@ class LazyMask(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         storage, layout = self.view_
         if id(storage) not in memo:
-            source: Any = storage.planes or copy.deepcopy(storage.cells, memo)
+            source: Any = storage.current_planes() or copy.deepcopy(storage.cells, memo)
             memo[id(storage)] = LazyStorage(source, storage.values, storage.cause)
         return wrap(View(memo[id(storage)], layout)).requires_grad_(self.requires_grad)
 
@@ -219,10 +219,15 @@ def wrap(view: View, offset: Tensor | None = None) -> LazyMask:
     return mask
 
 
+def can_be_lazy(mode: Mode) -> bool:
+    """Export, jit.trace and torch.func can make no tensor subclass, and get a plain tensor from `to_lazy`."""
+    return mode is not ATEN_ONLY and mode is not TRANSFORMED and _compat.HAS_WRAPPER_TENSORS
+
+
 def to_lazy(request: Request, batch: int, values: Values, backend: str = "auto", tag: str = "") -> Tensor:
-    """The lazy mask of a request, for `batch` samples. Where no subclass can be traced, it is built."""
+    """The lazy mask of a request, for `batch` samples. Where it cannot be lazy, it is built."""
     geometry = request.geometry
-    if geometry.mode is ATEN_ONLY or not _compat.HAS_WRAPPER_TENSORS:
+    if not can_be_lazy(geometry.mode):
         return write(request, (batch, *geometry.shape()[1:]), values.dtype, float(values.hidden))
     planes = Planes(describe(request, backend, tag), batch, geometry.heads)
     if not is_dynamo_compiling():

@@ -160,6 +160,17 @@ def test_a_model_that_cannot_keep_documents_apart_says_so(name, options, reason)
             model(batch["input_ids"], valid, position_ids=(batch["position_ids"] + 2) * valid)
 
 
+def test_gradients_by_torch_func():
+    model, batch = tiny("mistral", "pymask"), dict(flattened(), use_cache=False)
+    weights = dict(model.named_parameters())
+
+    def loss(weights):
+        return torch.func.functional_call(model, weights, (), batch).logits.square().mean()
+
+    expected = torch.autograd.grad(loss(weights), list(weights.values()))
+    assert_close(tuple(torch.func.grad(loss)(weights).values()), expected)
+
+
 @pytest.mark.parametrize("attention", ["pymask", "sdpa"])
 @pytest.mark.parametrize("floor_scale", [13, 14])
 def test_llama_4_says_when_its_temperature_follows_the_column(attention, floor_scale):

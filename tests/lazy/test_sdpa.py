@@ -1,5 +1,6 @@
 """SDPA and `attention` under a lazy mask."""
 
+import copy
 import math
 import warnings
 
@@ -8,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from cases import random_case, seeds
 from hypothesis import given
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -285,6 +288,29 @@ def test_a_graph_reads_a_mask_that_was_made_in_its_capture():
 
 
 @pytest.mark.gpu
+def test_outside_its_graph_a_captured_mask_follows_each_replay_and_its_copies_do_not():
+    ids, x = IDS.cuda(), inputs("cuda").detach().half()
+    mask, graph = pm.documents(ids), torch.cuda.CUDAGraph()
+    mask.to_lazy(24)
+    with torch.cuda.graph(graph):
+        lazy = mask.to_lazy(24)
+    copies = []
+    for size in (5, 7):
+        ids.copy_(torch.arange(24) // size)
+        graph.replay()
+        dense = mask.to_dense(24)
+        assert torch.equal(lazy.cpu(), dense.cpu())
+        for method in ("auto", "varlen"):
+            torch.testing.assert_close(
+                pm.attention(*x, lazy, method=method), sdpa(*x, dense), atol=1e-2, rtol=1e-2
+            )
+        copies += [(lazy.clone(), dense), (~lazy, ~dense), (copy.deepcopy(lazy), dense)]
+    assert all(torch.equal(*pair) for pair in copies)
+    with pytest.raises(RuntimeError, match="a CUDA graph refills"):
+        lazy.data_ptr()
+
+
+@pytest.mark.gpu
 def test_a_write_that_a_graph_would_miss_is_refused():
     lazy, x, graph = MASK.to_lazy(24, device="cuda"), inputs("cuda").detach(), torch.cuda.CUDAGraph()
     expected = sdpa(*x, lazy)
@@ -294,3 +320,22 @@ def test_a_write_that_a_graph_would_miss_is_refused():
     torch.testing.assert_close(output, expected)
     with pytest.raises(RuntimeError, match="a replay would miss"):
         lazy.copy_(~lazy)
+
+
+def test_a_tangent_of_the_mask_reaches_the_output():
+    x, tangent = inputs("cpu").detach(), torch.randn(MASK.to_dense(24).shape)
+    with sdpa_kernel(SDPBackend.MATH), forward_ad.dual_level():
+        actual, expected = (
+            forward_ad.unpack_dual(sdpa(*x, forward_ad.make_dual(mask, tangent))).tangent
+            for mask in (MASK.to_lazy(24, dtype=torch.float32), MASK.to_dense(24).float().log())
+        )
+    assert expected.any()
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("attend", [sdpa, pm.attention])
+def test_it_can_be_made_under_torch_func(attend):
+    query, key, value = inputs("cpu").detach()
+    actual = torch.func.grad(lambda query: attend(query, key, value, MASK.to_lazy(24)).sum())(query)
+    expected = torch.func.grad(lambda query: sdpa(query, key, value, MASK.to_dense(24)).sum())(query)
+    torch.testing.assert_close(actual, expected)

@@ -249,6 +249,7 @@ def test_a_write_by_any_road_reaches_every_alias(write):
     "change",
     [
         lambda x: x.resize_(3, 5),
+        lambda x: x.copy_(torch.empty_like(x.unsqueeze_(0)).copy_(~x)),
         lambda x: x.resize_(200)[144:].fill_(True),
         lambda x: x.set_(torch.eye(3, dtype=torch.bool)),
         lambda x: setattr(x, "data", torch.eye(3, dtype=torch.bool)),
