@@ -51,6 +51,15 @@ def create_masks_for_generate() -> Any:
     return importlib.import_module("transformers.masking_utils").create_masks_for_generate
 
 
+def captured(function: object, maker: str) -> dict[str, Any]:
+    """What a mask function closes over, if `masking_utils`' function of that name made it."""
+    if type(function) is not FunctionType or function.__module__ != "transformers.masking_utils":
+        return {}
+    if not function.__qualname__.startswith(f"{maker}.<locals>."):
+        return {}
+    return dict(inspect.getclosurevars(function).nonlocals)
+
+
 class Patches:
     """Attributes and dict entries that were replaced, so that they can be put back."""
 

@@ -58,6 +58,13 @@ def random_request(rng, device):
         function = rng.choice([stock.and_masks, stock.or_masks])(function, overlay)
         if rng.random() < 0.3 and hasattr(stock, "remap_positions_for_packed_sequence"):
             function = stock.remap_positions_for_packed_sequence(function, table(range(kv_len)))
+    if rng.random() < 0.3 and hasattr(stock, "remap_positions_for_packed_sequence"):
+        positions = table([1, 1, 1, 1, -2, 3]).cumsum(1) % (kv_offset + kv_len)
+        ids = (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1)
+        function = stock.and_masks(
+            stock.remap_positions_for_packed_sequence(function, positions),
+            stock.packed_sequence_mask_function(rng.choice([ids, ids, ids // 2, ids % 2])),
+        )
     valid = rng.choice([None, *(table([True] * ones + [False], past + q_len) for ones in (3, 30, 1000))])
     return {
         **sizes(batch, q_len, kv_len, rng.choice([past, past, torch.tensor(past, device=device)]), device),

@@ -9,6 +9,9 @@ import transformers
 from tiny_models import IMAGE_TOKEN, assert_close, left_padded, needs_version, tiny
 
 import pymask as pm
+from pymask._attention.choice import MaskKind
+from pymask._attention.dispatcher import Dispatcher
+from pymask._attention.varlen import kind_of
 from pymask.hf._attention import attention_forward
 
 pytestmark = pytest.mark.usefixtures("tiny_tiles")
@@ -158,6 +161,21 @@ def test_a_model_that_cannot_keep_documents_apart_says_so(name, options, reason)
             model(batch["input_ids"], position_ids=batch["position_ids"] + 2)
             valid = torch.arange(13)[None] < 12
             model(batch["input_ids"], valid, position_ids=(batch["position_ids"] + 2) * valid)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_packed_batch_is_one_that_varlen_kernels_serve(name, monkeypatch):
+    """A GPU would otherwise take flex, with the same result."""
+    needs_version("5", "its masks count positions in a tensor")
+    kinds, call = set(), Dispatcher.__call__
+
+    def record(self, *arguments):
+        kinds.add(kind_of(self._request))
+        return call(self, *arguments)
+
+    monkeypatch.setattr(Dispatcher, "__call__", record)
+    tiny(name, "pymask")(**flattened(), use_cache=False)
+    assert kinds == {MaskKind.DOCUMENTS}
 
 
 def test_gradients_by_torch_func():
