@@ -17,7 +17,7 @@ from .._backends import native, ops
 from .._backends.request import Request
 from .._core.checks import ceil_div
 from .._core.geometry import CPU, START
-from .plan import FULL, MATH, PARTIAL, Batch, ClusterBlock, Kernel, Listed, Partition, Plan, Strided
+from .plan import FULL, MATH, PARTIAL, Batch, ClusterBlock, Clusters, Kernel, Listed, Partition, Plan, Strided
 from .tiler import Costs
 
 _HEADER, _BATCH_FIELDS, _WORD = 2, 11, 64
@@ -80,27 +80,25 @@ def _batches(record: Tensor, max_tokens: int, max_cells: int) -> list[Batch]:
         row_bytes, blocks = 8 * ceil_div(width, _WORD), []
         for first in range(0, width, step):
             part = range(first, min(first + step, width))
-            own = _strided(count, part, block, *strides[3:]) or Listed(
-                words.as_strided((count, len(part) // block), (width // block, 1), keys + first // block),
-                block,
-            )
+            own = _tokens(words, keys, (count, width), part, block, strides[3:])
             if is_full:
                 blocks.append(ClusterBlock(own, FULL))
             else:
                 shape = count, height, ceil_div(len(part), 8)
                 mask = as_bytes.as_strided(shape, (height * row_bytes, row_bytes, 1), 8 * bits + first // 8)
                 blocks.append(ClusterBlock(own, PARTIAL, mask))
-        own = _strided(count, range(height), 1, *strides[:3]) or Listed(
-            words.as_strided((count, height), (height, 1), rows), 1
-        )
-        batches.append(Batch(own, blocks))
+        batches.append(Batch(_tokens(words, rows, (count, height), range(height), 1, strides[:3]), blocks))
     return batches
 
 
-def _strided(count: int, part: range, block: int, first: int, across: int, along: int) -> Strided | None:
-    """That part of each cluster's tokens, if a view can hold them."""
+def _tokens(
+    words: Tensor, offset: int, shape: tuple[int, int], part: range, block: int, strides: list[int]
+) -> Clusters:
+    """That part of each cluster's tokens: as steps if a view can hold them, or else as listed at `offset`."""
+    (count, length), (first, across, along) = shape, strides
     if along != 1 and not (along and block == 1):
-        return None
+        size, stride = (count, len(part) // block), (length // block, 1)
+        return Listed(words.as_strided(size, stride, offset + part.start // block), block)
     start = first * block + part.start * along
     return Strided(
         range(start, start + count * across * block, across * block), range(0, len(part) * along, along)
