@@ -296,7 +296,9 @@ def refuse_as_data(kind: type[Tensor]) -> object:
 
     The assignment asks no subclass on its right. It does call this op, and only subclasses have this key.
     """
-    op, key = torch.ops.aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
+    op, key = _find("ops.aten._has_compatible_shallow_copy_type.default"), "PythonTLSSnapshot"
+    if op is None or _find(f"_C.DispatchKey.{key}") is None:
+        return None
     library, original = torch.library.Library("aten", "IMPL"), torch.library.get_kernel(op, key)
 
     def kernel(keys: Any, tensor: Tensor, other: Tensor) -> Any:
