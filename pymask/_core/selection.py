@@ -8,7 +8,7 @@ from torch import Tensor
 from .checks import INTEGERS, describe
 from .expression import ByHead, leaves, map_leaves, nodes, with_heads
 from .operands import Operand, Role, operand, require
-from .pattern import Formula, Index, map_operands
+from .pattern import Formula, Index, Pattern, map_operands
 
 
 def checked_index(name: str, given: Any) -> Index:
@@ -25,14 +25,19 @@ def checked_index(name: str, given: Any) -> Index:
     return given
 
 
+def batches_of(pattern: Pattern) -> list[int]:
+    """The batch that the pattern was told, and that of each of its tensors that has one."""
+    return [pattern.planes()[0], *[held.tensor.shape[0] for held in pattern.operands if held.has_samples()]]
+
+
 def selected(formula: Formula, samples: Index, heads: Index) -> Formula:
     """Whatever has one sample or head goes with any number, and so is left as it is."""
     formula = map_leaves(formula, lambda pattern: pattern.with_explicit_samples())
-    batches, counts = [], [len(node.choices) for node in nodes(formula) if isinstance(node, ByHead)]
+    counts = [len(node.choices) for node in nodes(formula) if isinstance(node, ByHead)]
     for pattern in leaves(formula):
-        own_batch, own_heads = pattern.planes()
-        batches += [own_batch, *[held.tensor.shape[0] for held in pattern.operands if held.has_samples()]]
+        _, own_heads = pattern.planes()
         counts += [own_heads, *[held.tensor.shape[1] for held in pattern.operands if held.tensor.dim() == 4]]
+    batches = [batch for pattern in leaves(formula) for batch in batches_of(pattern)]
     samples, heads = _within("samples", samples, batches), _within("heads", heads, counts)
 
     def picked(held: Operand) -> Operand:

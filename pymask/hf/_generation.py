@@ -11,7 +11,7 @@ from .._core.geometry import as_column, as_rows
 from .._core.operands import Operand
 from .._core.pattern import AtPositions, Formula, Pattern
 from .._core.rules import count_at_most
-from .._core.selection import selected
+from .._core.selection import batches_of, selected
 from .._patterns import documents, padding, tables
 from .._patterns.trees import Tree
 from .._patterns.windows import Causal, SlidingWindow, Window
@@ -30,10 +30,7 @@ def repeated(formula: Formula, samples: int, times: int) -> Formula:
     if times == 1:
         return formula
     for pattern in leaves(formula):
-        for batch in (
-            pattern.planes()[0],
-            *[held.tensor.shape[0] for held in pattern.operands if held.has_samples()],
-        ):
+        for batch in batches_of(pattern):
             if batch != 1 and batch != samples:
                 raise ValueError(
                     f"{pattern!r} must have a batch of 1, or {samples} like the prompt, got {batch}"
