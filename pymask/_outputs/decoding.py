@@ -20,10 +20,6 @@ class Runs(NamedTuple):
     end: Tensor
 
 
-def _numbered(sizes: Tensor) -> Tensor:
-    return torch.arange(len(sizes), device=sizes.device).repeat_interleave(sizes)
-
-
 def runs_of_slices(name: str, slices: Slices) -> Runs:
     (q_start, q_end), (k_start, k_end) = (
         torch.as_tensor(each).long().reshape(-1, 2).T for each in slices[:2]
@@ -34,7 +30,7 @@ def runs_of_slices(name: str, slices: Slices) -> Runs:
         or ((types < 0) | (types > 3) | (q_end < q_start)).any()
     ):
         raise ValueError(f"{name} must have two ascending ranges and a type from 0 to 3 for each slice")
-    rows, own = joined_ranges(q_start, q_end - q_start), _numbered(q_end - q_start)
+    rows, own = joined_ranges(q_start, q_end - q_start), torch.repeat_interleave(q_end - q_start)
     start = k_start[own] + types[own] // 2 * (rows - q_start[own])
     return Runs(rows, start, k_end[own] - types[own] % 2 * (q_end[own] - 1 - rows))
 
@@ -62,7 +58,7 @@ def runs_of_ragged(name: str, ragged: Ragged) -> Runs:
             raise AssertionError(
                 f"{name} has a sequence of {int(ends.diff().max())} tokens, past its maximum"
             )
-    own, (left, right) = _numbered(of_rows.diff()), ragged.window_size
+    own, (left, right) = torch.repeat_interleave(of_rows.diff()), ragged.window_size
     rows, start, end = torch.arange(len(own), device=own.device), of_keys[own], of_keys[own + 1]
     diagonal = end - (of_rows[own + 1] - rows)
     start = start if left is None or left < 0 else torch.maximum(start, diagonal - left)
@@ -75,7 +71,7 @@ def runs_of_ragged(name: str, ragged: Ragged) -> Runs:
     columns = torch.as_tensor(ragged.columns).long()
     edges = F.pad(columns.diff() != 1, (1, 1), value=True).nonzero()[:, 0]
     first, last = (torch.searchsorted(edges, each, right=True) - 1 for each in (start, end - 1))
-    stretch, own = joined_ranges(first, last - first + 1), _numbered(last - first + 1)
+    stretch, own = joined_ranges(first, last - first + 1), torch.repeat_interleave(last - first + 1)
     start, end = torch.maximum(start[own], edges[stretch]), torch.minimum(end[own], edges[stretch + 1])
     return Runs(rows[own], columns[start], columns[end - 1] + 1)
 

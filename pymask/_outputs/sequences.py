@@ -91,7 +91,7 @@ def _with_prompts_repeated(
     answer = torch.searchsorted(answers, keys_answer.contiguous())
     is_asked = F.pad(answers, (0, 1), value=-2)[answer] == keys_answer
     own = (~is_shared & (of_keys < outside) & is_asked).nonzero()[:, 0]
-    labels = torch.arange(len(answers), device=geometry.device).repeat_interleave(sizes)
+    labels = torch.repeat_interleave(sizes)
     return (
         of_rows.masked_scatter(is_real, inverse),
         torch.cat([labels, answer[own]]),
